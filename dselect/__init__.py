@@ -1,0 +1,1 @@
+"""Decide at run time which device runs each piece of work."""
