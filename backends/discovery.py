@@ -1,0 +1,122 @@
+"""Finds the resources of this machine: the CPU, and every OpenCL device that works."""
+
+import logging
+import os
+import threading
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dselect.backends.executor import HostExecutor
+from dselect.errors import DselectWarning
+
+if TYPE_CHECKING:
+    from dselect.backends.inventory import Entry
+
+logger = logging.getLogger("dselect")
+
+HOST_NAME = "cpu"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What `discover` offers and what it leaves out. `failure` says why OpenCL as a whole is out."""
+
+    host: bool
+    entries: tuple["Entry", ...] = ()
+    failure: str | None = None
+
+
+def discover() -> dict[str, Any]:
+    """This machine's resources by name: the executor "cpu", then a queue for each working OpenCL device.
+
+    Each call makes a new executor and new queues; devices are probed once per process. A broken or missing
+    driver is left out, and `dselect devices` says why. The environment variable DSELECT_DEVICES restricts
+    the result to a comma-separated list of names ("cpu", "gpu1"), kinds ("gpu", "opencl"), or parts of a
+    driver's or model's name ("nvidia").
+    """
+    found = survey()
+    resources: dict[str, Any] = {HOST_NAME: HostExecutor()} if found.host else {}
+    for entry in found.entries:
+        if entry.name is not None and entry.reason is None:
+            try:
+                resources[entry.name] = entry.new_queue()
+            except Exception as error:  # The device has been lost since the probe.
+                logger.warning("leaving out %r, which cannot make a queue: %s", entry.name, error)
+    return resources
+
+
+def survey() -> Survey:
+    """Applies DSELECT_DEVICES to the inventory, and keeps one driver for each processor."""
+    setting = os.environ.get("DSELECT_DEVICES", "")
+    terms = [term.strip().lower() for term in setting.split(",") if term.strip()]
+    host = not terms or HOST_NAME in terms
+    device_terms = [term for term in terms if term != HOST_NAME]
+    if terms and not device_terms:
+        return Survey(host, failure=f"not loaded, because DSELECT_DEVICES={setting!r}")
+
+    entries, failure = _inventory.get()
+    matches: dict[str, list[Entry]] = {term: [] for term in device_terms}
+    if entries:
+        from dselect.backends.inventory import matching, without_duplicates
+
+        matches = {term: matching(entries, term) for term in device_terms}
+        wanted = {entry.name for matched in matches.values() for entry in matched}
+        unwanted = f"not in DSELECT_DEVICES={setting!r}"
+        entries = without_duplicates(
+            [replace(e, reason=unwanted) if terms and e.name and e.name not in wanted else e for e in entries]
+        )
+
+    if unmatched := [term for term, matched in matches.items() if not matched]:
+        known = [repr(HOST_NAME), *(f"{e.name!r} ({e.model}; {e.driver})" for e in entries if e.name)]
+        message = (
+            f"DSELECT_DEVICES={setting!r}: no working device matches {', '.join(map(repr, unmatched))}; "
+            f"choose from {', '.join(known)}, or unset it"
+        )
+        if not host and not any(matches.values()):
+            raise ValueError(message + (f" (OpenCL is {failure})" if failure else ""))
+        warnings.warn(message, DselectWarning, stacklevel=3)
+    return Survey(host, tuple(entries), failure)
+
+
+class _Inventory:
+    """The OpenCL devices of this process, probed on first need."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._started = False
+        self._found: tuple[list[Entry], str | None] | None = None
+
+    def get(self) -> tuple[list["Entry"], str | None]:
+        with self._lock:
+            if self._found is None:
+                self._started = True
+                self._found = self._take()
+            return self._found
+
+    @staticmethod
+    def _take() -> tuple[list["Entry"], str | None]:
+        try:
+            from dselect.backends.inventory import take_inventory
+
+            entries = take_inventory()
+        except Exception as error:
+            logger.info("OpenCL is unavailable", exc_info=True)
+            return [], f"unavailable ({type(error).__name__}: {error})"
+        for entry in entries:
+            if entry.reason is not None:
+                logger.info("leaving out %r: %s", entry.model or entry.driver, entry.reason)
+        return entries, None
+
+    def after_fork(self) -> None:
+        # A driver's threads do not survive a fork, so a call into it could wait for ever. The parent's
+        # contexts stay referenced, since releasing one is such a call.
+        self._lock = threading.Lock()
+        if self._started:
+            self._inherited = (getattr(self, "_inherited", None), self._found)
+            self._found = [], "unavailable in a forked child; start processes with the 'spawn' method"
+
+
+_inventory = _Inventory()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_inventory.after_fork)

@@ -1,0 +1,206 @@
+"""Loads the OpenCL drivers without letting a bad one take the process down.
+
+The OpenCL loader opens every installed driver at the first platform query, once per process. So that query
+is rehearsed in a child process. If the child dies, each driver is rehearsed alone, and the loader is then
+shown only those that survive.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyopencl as cl
+
+from dselect.backends import probe
+
+# A cold compiler on a busy machine needs a few seconds. A driver that takes this long twice has hung.
+PROBE_TIMEOUT_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A device and what the probe made of it; or, with no device, a driver that offers none."""
+
+    driver: str
+    platform: cl.Platform | None
+    device: cl.Device | None
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class _Rehearsal:
+    """What a child process found: the fault, or None, of each device key and of each driver library."""
+
+    devices: dict[str, str | None] = field(default_factory=dict)
+    libraries: dict[str, str | None] = field(default_factory=dict)
+    death: str | None = None
+
+
+def probe_devices() -> list[Probed]:
+    """Loads every driver that is safe to load, and tries each of their devices."""
+    _keep_compiler_caches_writable()
+    libraries = _installed_libraries()
+    found = _rehearse(_loader_adding_intel(), libraries)
+    if found.death is None:
+        with _environment(_loader_adding_intel()):
+            return _load(found, probe_others=True)
+
+    devices: dict[str, str | None] = {}
+    faults: dict[str, str | None] = {}
+    for library in libraries:
+        with _loader_limited_to([library]) as loader:
+            alone = _rehearse(loader, [library])
+        devices |= alone.devices
+        faults[library] = alone.death or alone.libraries.get(library)
+    if not any(faults.values()) and not devices:
+        # Windows and macOS list their drivers elsewhere, so the culprit cannot be singled out.
+        return [Probed("OpenCL", None, None, found.death)]
+    survivors = [library for library, fault in faults.items() if fault is None]
+    with _loader_limited_to(survivors) as loader, _environment(loader):
+        return _load(_Rehearsal(devices, faults), probe_others=False)
+
+
+def _load(found: _Rehearsal, *, probe_others: bool) -> list[Probed]:
+    """Makes the platform query in this process.
+
+    It may show other devices than the rehearsal did: there may have been no rehearsal, or the program may
+    have made the first query itself, under other settings.
+    """
+    probed = []
+    unseen = dict(found.devices)
+    for key, platform, device in probe.list_devices():
+        fault: str | None
+        if device is None:
+            fault = "offers no device"
+        elif key in found.devices:
+            fault = found.devices[key]
+            unseen.pop(key, None)
+        else:
+            fault = probe.device_fault(device) if probe_others else "its driver did not survive the probe"
+        probed.append(
+            Probed(f"{platform.name} ({' '.join(platform.version.split()[:4])})", platform, device, fault)
+        )
+    too_late = (
+        "works, but OpenCL was started without it: call dselect.discover() before any other OpenCL call"
+    )
+    probed += [Probed(key.partition("|")[0], None, None, fault or too_late) for key, fault in unseen.items()]
+    probed += [Probed(library, None, None, fault) for library, fault in found.libraries.items() if fault]
+    return probed
+
+
+def _rehearse(loader: Mapping[str, str], libraries: list[str]) -> _Rehearsal:
+    """Runs the probe in a child process. Finds nothing where this interpreter cannot start another."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        return _Rehearsal()
+    try:
+        child = subprocess.run(
+            # -P keeps the script's own folder, where dask.py and opencl.py live, off the child's path.
+            [sys.executable, "-P", probe.__file__, json.dumps([loader, libraries])],
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+                "OPENBLAS_NUM_THREADS": "1",
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=PROBE_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return _Rehearsal(death=f"did not answer in {PROBE_TIMEOUT_SECONDS:g} s")
+    except OSError:
+        return _Rehearsal()
+    lines = child.stdout.decode(errors="replace").splitlines()
+    messages = [json.loads(line.removeprefix(probe.MARK)) for line in lines if line.startswith(probe.MARK)]
+    match messages:
+        case []:
+            return _Rehearsal()
+        case ["started", dict(findings)]:
+            return _Rehearsal(**findings)
+    status = child.returncode
+    return _Rehearsal(
+        death=f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+    )
+
+
+def _installed_libraries() -> list[str]:
+    """The driver libraries that the loader will try, by the rules of ocl-icd (PyOpenCL's loader)."""
+    chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
+    usual = [Path("/etc/OpenCL/vendors")]
+    if Path(sys.prefix, "conda-meta").is_dir():
+        usual.append(Path(sys.prefix, "etc/OpenCL/vendors"))
+    libraries = _loader_adding_intel()["OCL_ICD_FILENAMES"].split(os.pathsep)
+    icd_files = sorted(Path(cl.__file__).with_name(".libs").glob("*.icd"))
+    if not chosen or os.path.isdir(chosen):
+        icd_files += [
+            icd for folder in ([Path(chosen)] if chosen else usual) for icd in sorted(folder.glob("*.icd"))
+        ]
+    elif chosen.endswith(".icd"):
+        icd_files.append(usual[0] / chosen)
+    else:
+        libraries.append(chosen)
+    for icd in icd_files:
+        with contextlib.suppress(OSError):
+            library = icd.read_text(errors="replace").replace("\0", "").strip()
+            beside = icd.parent / library  # The PoCL wheel names its library without a folder.
+            libraries.append(str(beside) if os.path.isfile(beside) else library)
+    return list(dict.fromkeys(filter(None, libraries)))
+
+
+def _loader_adding_intel() -> dict[str, str]:
+    """Loader settings that add Intel's runtime from PyPI, whose own .icd file holds a wrong path."""
+    places = (Path(prefix, "lib", "libintelocl.so") for prefix in (sys.prefix, site.getuserbase()))
+    intel = next((str(path) for path in places if os.path.isfile(path)), "")
+    listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+    return {"OCL_ICD_FILENAMES": os.pathsep.join(dict.fromkeys(filter(None, [*listed, intel])))}
+
+
+@contextlib.contextmanager
+def _loader_limited_to(libraries: list[str]) -> Iterator[dict[str, str]]:
+    """Loader settings that show these drivers and no others."""
+    with tempfile.TemporaryDirectory(prefix="dselect-drivers-") as folder:
+        for position, library in enumerate(libraries):
+            Path(folder, f"{position}.icd").write_text(library + "\n")
+        yield {"OCL_ICD_VENDORS": folder, "OCL_ICD_FILENAMES": "", "PYOPENCL_HOME": folder}
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name, "") for name in settings}
+    probe.set_environment(settings)
+    try:
+        yield
+    finally:
+        probe.set_environment(before)
+
+
+def _keep_compiler_caches_writable() -> None:
+    """Without a writable cache folder PoCL offers no device, and PyOpenCL fails at the first kernel."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if not sys.platform.startswith("linux") or _is_writable(cache):
+        return
+    os.environ["PYOPENCL_NO_CACHE"] = "1"
+    cl._PYOPENCL_NO_CACHE = True  # PyOpenCL has read the variable already.
+    if "POCL_CACHE_DIR" not in os.environ:
+        os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="dselect-pocl-")
+        owner = os.getpid()
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+
+def _is_writable(folder: str) -> bool:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
