@@ -1,0 +1,41 @@
+# Every target works from a fresh clone, without root. All that is installed goes into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+BOOTSTRAP = $(PYTHON) scripts/bootstrap.py
+
+.PHONY: help demo test lint check-package test-oldest clean
+
+help:
+	@echo "make demo           run matrix products through each policy (ARGS='--trace run.html')"
+	@echo "make test           run the tests (ARGS='-k discovery')"
+	@echo "make lint           check style, types and import rules"
+	@echo "make check-package  build the sdist and the wheel, install them elsewhere, and run the demo there"
+	@echo "make test-oldest    run the tests on the oldest dependencies that pyproject.toml allows"
+	@echo "make clean          remove the virtual environments and build products"
+
+demo:
+	@$(BOOTSTRAP) $(VENV)
+	$(BIN)/dselect demo $(ARGS)
+
+test:
+	@$(BOOTSTRAP) $(VENV) --extra test
+	$(BIN)/pytest $(ARGS)
+
+lint:
+	@$(BOOTSTRAP) $(VENV) --extra lint --no-driver
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-package:
+	@$(BOOTSTRAP) $(VENV) --extra lint --no-driver
+	$(BIN)/python scripts/check_package.py
+
+test-oldest:
+	@$(BOOTSTRAP) $(VENV)-oldest --extra test --oldest
+	$(VENV)-oldest/bin/pytest $(ARGS)
+
+clean:
+	rm -rf .venv .venv-oldest build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
