@@ -1,0 +1,1 @@
+"""Runs a product on an OpenCL device. `runner` is the way in; importing any module here loads PyOpenCL."""

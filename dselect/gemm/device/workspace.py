@@ -1,0 +1,54 @@
+"""All that is kept for one device in one context, and for how long.
+
+Programs and buffers keep their context alive, so a plain cache would leak every context that it ever saw.
+Here each queue holds its workspace, and only the few newest workspaces outlive their queues.
+"""
+
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import pyopencl as cl
+
+from dselect.gemm.device.pool import BufferPool
+from dselect.gemm.limits import hardware
+
+KEPT_WITHOUT_A_QUEUE = 4  # So that a program that makes a queue per call still builds its kernels once.
+
+
+class Workspace:
+    """The device's limits are read here once, as each question to the driver costs a microsecond or more."""
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self.context = context
+        self.device = device
+        self.hardware = hardware(device)
+        self.largest_buffer_bytes: int = device.max_mem_alloc_size
+        self.memory_bytes: int = device.global_mem_size
+        self.alignment_bytes: int = device.mem_base_addr_align // 8
+        self.is_processor = bool(device.type & cl.device_type.CPU)
+        self.pool = BufferPool(context, device)
+        self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
+
+
+_lock = threading.Lock()
+# A workspace holds its context and device, so their addresses cannot be reused while it is listed.
+_live: weakref.WeakValueDictionary[tuple[int, int], Workspace] = weakref.WeakValueDictionary()
+_newest: deque[Workspace] = deque(maxlen=KEPT_WITHOUT_A_QUEUE)
+
+
+def workspace(queue: cl.CommandQueue) -> Workspace:
+    """The workspace that `queue` shares with all other queues of its context and device."""
+    # A queue cannot be weakly referenced, but it does take attributes.
+    found: Workspace | None = vars(queue).get("_dselect_workspace")
+    if found is None:
+        context, device = queue.context, queue.device
+        key = (context.int_ptr, device.int_ptr)
+        with _lock:
+            found = _live.get(key)
+            if found is None:
+                found = _live[key] = Workspace(context, device)
+                _newest.append(found)
+        vars(queue)["_dselect_workspace"] = found
+    return found

@@ -1,0 +1,91 @@
+"""What a layout of the GPU kernel costs: instructions in its hot loop, registers and local memory.
+
+These are plain functions of a product and a layout, shared by the architectures' models, `dselect plan`
+and the kernel's own defines. Operands are packed in the accumulator's type before the kernel runs, so
+neither transposes nor float16 change any count.
+"""
+
+from math import gcd
+from typing import NamedTuple
+
+from dselect.gemm.config import GemmConfig, GemmDesc, Layout
+
+STAGES = {"pipelined": 2, "mfma": 2, "single": 1, "direct": 0}  # Copies of the tiles in local memory.
+LOAD_BYTES = 16  # The widest load of any GPU.
+
+# v_mfma_f32_32x32x2f32: the 64 lanes of a wave multiply 32 x 2 by 2 x 32.
+MFMA_LANES = 64
+MFMA_SIZE = 32
+MFMA_K = 2
+
+
+class HotLoop(NamedTuple):
+    """The instructions that one thread issues for one k-tile."""
+
+    global_loads: int
+    local_writes: int
+    local_reads: int
+    multiply_adds: int  # Matrix instructions, in the "mfma" form.
+    barriers: int
+
+
+def threads(layout: Layout | GemmConfig) -> int:
+    return (layout.block_m // layout.tile_m) * (layout.block_n // layout.tile_n)
+
+
+def vector_width(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
+    """Elements in the widest load. A narrow thread tile reads its operand in narrower ones."""
+    if isinstance(layout, GemmConfig):
+        return layout.vector_width
+    return LOAD_BYTES // desc.accumulator_bytes
+
+
+def local_bytes(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
+    elements = layout.block_k * (layout.block_m + layout.block_n)
+    return STAGES[layout.kernel] * elements * desc.accumulator_bytes
+
+
+def mfma_waves(layout: Layout | GemmConfig) -> tuple[int, int] | None:
+    """The grid of waves whose tiles are squarest and made of whole matrix instructions, if there is one."""
+    waves, spare = divmod(threads(layout), MFMA_LANES)
+    grids = [
+        (rows, waves // rows)
+        for rows in range(1, waves + 1)
+        if not (spare or waves % rows)
+        and layout.block_m % (rows * MFMA_SIZE) == 0
+        and layout.block_n % (waves // rows * MFMA_SIZE) == 0
+    ]
+    return min(grids, key=lambda grid: layout.block_m // grid[0] + layout.block_n // grid[1], default=None)
+
+
+def copy_width(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
+    """Elements in one load on the way from global to local memory."""
+    return gcd(vector_width(desc, layout), layout.block_k * gcd(layout.block_m, layout.block_n))
+
+
+def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
+    width = vector_width(desc, layout)
+    reads_per_k = layout.tile_m // gcd(width, layout.tile_m) + layout.tile_n // gcd(width, layout.tile_n)
+    reads = layout.block_k * reads_per_k
+    multiply_adds = layout.block_k * layout.tile_m * layout.tile_n
+    if layout.kernel == "direct":
+        return HotLoop(reads, 0, 0, multiply_adds, 0)
+
+    at_once = threads(layout) * copy_width(desc, layout)
+    copies = sum(-(-block * layout.block_k // at_once) for block in (layout.block_m, layout.block_n))
+    if layout.kernel == "mfma" and (waves := mfma_waves(layout)):
+        down, across = layout.block_m // waves[0] // MFMA_SIZE, layout.block_n // waves[1] // MFMA_SIZE
+        steps = layout.block_k // MFMA_K
+        reads, multiply_adds = steps * (down + across), steps * down * across
+    return HotLoop(copies, copies, reads, multiply_adds, 2 if layout.kernel == "single" else 1)
+
+
+def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
+    """The 32-bit registers that a thread needs. `benchmarks/gpu_resources.py` checks this against compilers."""
+    words = desc.accumulator_bytes // 4
+    accumulators = layout.tile_m * layout.tile_n
+    fragments = 2 * (layout.tile_m + layout.tile_n)
+    in_flight = (
+        0 if layout.kernel == "direct" else hot_loop(desc, layout).global_loads * copy_width(desc, layout)
+    )
+    return words * (accumulators + fragments + in_flight) + 24
