@@ -1,0 +1,1 @@
+"""Matrix products on whichever device is fastest."""

@@ -1,0 +1,115 @@
+"""The one form of a matrix product that every kernel and the NumPy path work on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dselect.gemm.fused import Fused
+from dselect.gemm.residency import Resident
+
+Array = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`out = epilogue(alpha * a @ b + beta * c)`, validated, with no axis of size zero.
+
+    All arrays are three-dimensional views, batch first, of one dtype, aligned and in native byte order.
+    The inputs may be read-only and have any strides that are multiples of the item size, zero and
+    negative ones included. `out` has unit stride along its last axis, overlaps no input and starts
+    uninitialised: dead blocks must be written too.
+    """
+
+    a: Array  # (batch, m, k)
+    b: Array  # (batch, k, n)
+    out: Array  # (batch, m, n_out)
+    alpha: float = 1.0
+    beta: float = 0.0
+    c: Array | None = None  # (batch, m, n); None when beta is 0
+    epilogue: Fused | None = None
+    out_mask: Mask | None = None  # over (m, n_out), shared by the batch
+    a_mask: Mask | None = None  # over (m, k), shared by the batch
+    mask_block: int = 128
+    # Set when the operand is a view of that resident's snapshot. It may be any view, in either role, so
+    # layout keys need the role and the view's address, shape and strides.
+    a_resident: Resident | None = None
+    b_resident: Resident | None = None
+
+    @property
+    def batch(self) -> int:
+        return int(self.a.shape[0])
+
+    @property
+    def m(self) -> int:
+        return int(self.a.shape[1])
+
+    @property
+    def k(self) -> int:
+        return int(self.a.shape[2])
+
+    @property
+    def n(self) -> int:
+        return int(self.b.shape[2])
+
+    @property
+    def n_out(self) -> int:
+        """Columns of the result: `n`, or half of that under a gated epilogue."""
+        return int(self.out.shape[2])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.out.dtype
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue is not None and self.epilogue.gated
+
+    @property
+    def masked(self) -> bool:
+        return self.out_mask is not None or self.a_mask is not None
+
+    def panel(self, rows: slice = ALL, columns: slice = ALL, batches: slice = ALL) -> Product:
+        """The product that fills `out[batches, rows, columns]`.
+
+        Cut at multiples of `mask_block`: anywhere else the masks must be refined to smaller blocks.
+        Everything is a view, except that some columns of a gated product need a copy of theirs from `b`.
+        """
+        rows = slice(*rows.indices(self.m)[:2])
+        columns = slice(*columns.indices(self.n_out)[:2])
+        block = math.gcd(self.mask_block, rows.start, columns.start if self.out_mask is not None else 0)
+        b = self._take_columns(self.b[batches], columns)
+        return replace(
+            self,
+            a=self.a[batches, rows],
+            b=b,
+            out=self.out[batches, rows, columns],
+            c=None if self.c is None else self._take_columns(self.c[batches, rows], columns),
+            epilogue=self.epilogue and self.epilogue.map_arrays(lambda x: x[batches, rows, columns]),
+            out_mask=self._take_blocks(self.out_mask, rows, columns, block),
+            a_mask=self._take_blocks(self.a_mask, rows, slice(0, self.k), block),
+            mask_block=block if self.masked else self.mask_block,
+            b_resident=self.b_resident if np.may_share_memory(b, self.b) else None,
+        )
+
+    def _take_columns(self, array: Array, columns: slice) -> Array:
+        if not self.gated:
+            return array[..., columns]
+        if columns.stop - columns.start == self.n_out:
+            return array
+        halves = array[..., : self.n_out], array[..., self.n_out :]
+        return np.concatenate([half[..., columns] for half in halves], axis=-1)
+
+    def _take_blocks(self, mask: Mask | None, rows: slice, columns: slice, block: int) -> Mask | None:
+        if mask is None:
+            return None
+        row_blocks = np.arange(rows.start, rows.stop, block) // self.mask_block
+        column_blocks = np.arange(columns.start, columns.stop, block) // self.mask_block
+        return mask[np.ix_(row_blocks, column_blocks)]
