@@ -56,7 +56,7 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
 def describe_machine() -> str:
     """The processor, Python, NumPy and its BLAS, with a warning if the BLAS has been handicapped."""
     blas = ", ".join(
-        f"{pool['internal_api']} {pool['version']} ({pool.get('architecture')}, {pool['num_threads']} threads)"
+        f"{pool['internal_api']} {pool['version']} ({pool.get('architecture')}, {pool['num_threads']} cores)"
         for pool in threadpool_info()
         if pool["user_api"] == "blas"
     )

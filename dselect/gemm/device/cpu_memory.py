@@ -1,0 +1,45 @@
+"""The CPU kernel's own memory: scratch that is used again, and packed copies of resident operands."""
+
+import numpy as np
+import pyopencl as cl
+
+from dselect.gemm.device.cpu_plan import round_up
+from dselect.gemm.device.workspace import Workspace
+
+HUGE_PAGE_BYTES = 2 * 2**20
+MOST_IDLE_BYTES = 256 * 2**20
+
+
+def zeroed_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
+    """A buffer of zeros, on huge pages where the system offers them.
+
+    NumPy asks for them and the drivers do not. A packed panel on small pages lands unevenly on the sets of
+    the L2 cache, and evicts itself.
+    """
+    if nbytes > space.largest_buffer_bytes:
+        limit = space.largest_buffer_bytes
+        raise MemoryError(f"the kernel needs {nbytes} bytes of scratch; the largest buffer is {limit} bytes")
+    nbytes = min(round_up(nbytes, HUGE_PAGE_BYTES), space.largest_buffer_bytes)
+    memory = np.zeros(nbytes + HUGE_PAGE_BYTES, np.uint8)  # Pages that are never touched cost nothing.
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    return cl.Buffer(space.context, flags, hostbuf=memory[start : start + nbytes])
+
+
+def take_scratch(space: Workspace, nbytes: int) -> cl.Buffer:
+    """A buffer for one launch, whose first word, the kernel's counter, is zero."""
+    try:
+        buffer: cl.Buffer = space.attached[__name__].pop()
+    except (KeyError, IndexError):
+        return zeroed_buffer(space, nbytes)
+    if buffer.size >= nbytes:
+        return buffer
+    del buffer  # Free it before the larger one is made.
+    return zeroed_buffer(space, nbytes)
+
+
+def give_back_scratch(space: Workspace, buffer: cl.Buffer) -> None:
+    """Keep the scratch of a launch that succeeded, to spare the next its page faults."""
+    idle = space.attached.setdefault(__name__, [])
+    if buffer.size * (len(idle) + 1) <= MOST_IDLE_BYTES:
+        idle.append(buffer)

@@ -1,0 +1,153 @@
+"""Fits a configuration to one product: the kernel's units of work, and where things lie in its scratch."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dselect.gemm.config import GemmConfig
+
+LINE_BYTES = 64
+# Drawing a ticket moves a cache line between cores, so small units are drawn several at a time.
+LEAST_TICKET_MULTIPLY_ADDS = 2**19
+
+
+class Problem(NamedTuple):
+    """What a plan depends on. Sizes are those that the kernel computes, so after any transposition."""
+
+    batch: int
+    m: int
+    n: int  # With a gated epilogue, of one half.
+    k: int
+    real_bytes: int
+    workers: int
+    gated: bool = False
+    transposed: bool = False
+    pack_a: bool = True
+    a_row: int = 0  # The distance between rows of an `a` that is read in place.
+    b_in_tiles: bool = False
+    mask_block: int = 0
+
+
+class Fields(NamedTuple):
+    """All of Plan in kernels/cpu_plan.cl that follows the strides. That file says what each means."""
+
+    m: int
+    n: int
+    k: int
+    transposed: int
+    block_m: int
+    block_n: int
+    unit_k: int
+    block_k: int
+    panel_n: int
+    blocks_m: int
+    blocks_n: int
+    split_k: int
+    units: int
+    grain: int
+    pack_a: int
+    b_tile: int
+    look_ahead: int
+    mask_block: int
+    out_mask_columns: int
+    a_mask_columns: int
+    shared_reals: int
+    worker_reals: int
+    packed_a_at: int
+    packed_b_at: int
+    strip_at: int
+    sums_at: int
+    packed_row: int
+    sums_row: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    fields: bytes
+    workers: int
+    split_blocks: int  # Blocks whose parts of k are to be added up afterwards.
+    scratch_bytes: int
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+@functools.lru_cache(maxsize=1024)
+def make_plan(problem: Problem, config: GemmConfig) -> Plan:
+    batch, m, n, k = problem[:4]
+    sides = 1 + problem.gated
+    line = max(LINE_BYTES // problem.real_bytes, config.vector_width)
+
+    block_m = min(config.block_m, m)
+    block_n = round_up(min(ceil_div(config.block_n, sides), n), config.tile_n)
+    panel_n = min(round_up(ceil_div(config.panel_n, sides), config.tile_n) or block_n, block_n)
+    unit_k = min(round_up(ceil_div(k, config.split_k), line), k)
+    block_k = min(config.block_k, unit_k)
+    blocks_m, blocks_n, split_k = ceil_div(m, block_m), ceil_div(n, block_n), ceil_div(k, unit_k)
+    units = batch * blocks_m * blocks_n * split_k
+    grain = ceil_div(LEAST_TICKET_MULTIPLY_ADDS, block_m * block_n * unit_k)
+    grain = min(grain, ceil_div(units, problem.workers))
+    workers = min(problem.workers, ceil_div(units, grain))
+
+    # The extra line takes whole-vector reads and writes that run past a row's end, and keeps rows whose
+    # length is a power of two out of each other's cache sets.
+    packed_row = round_up(block_k, line) + line
+    sums_row = round_up(sides * block_n, line) + line
+    unit_sums = block_m * sums_row
+    sums_wait = split_k == 1 and (k > block_k or problem.transposed)
+    packed_b_at = 0
+    strip_at = packed_b_at + (0 if problem.b_in_tiles else sides * panel_n * packed_row)
+    packed_a_at = strip_at + config.tile_m * sums_row
+    sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
+    worker_reals = sums_at + (unit_sums if sums_wait else 0)
+    shared_reals = line + (units * unit_sums if split_k > 1 else 0)
+
+    mask_block = min(problem.mask_block, max(m, n, k))
+    fields = Fields(
+        m=m,
+        n=n,
+        k=k,
+        transposed=problem.transposed,
+        block_m=block_m,
+        block_n=block_n,
+        unit_k=unit_k,
+        block_k=block_k,
+        panel_n=panel_n,
+        blocks_m=blocks_m,
+        blocks_n=blocks_n,
+        split_k=split_k,
+        units=units,
+        grain=grain,
+        pack_a=problem.pack_a,
+        b_tile=k * config.tile_n if problem.b_in_tiles else 0,
+        look_ahead=_look_ahead(config, block_k, packed_row if problem.pack_a else problem.a_row),
+        mask_block=mask_block,
+        out_mask_columns=mask_block and ceil_div(n, mask_block),
+        a_mask_columns=mask_block and ceil_div(k, mask_block),
+        shared_reals=shared_reals,
+        worker_reals=worker_reals,
+        packed_a_at=packed_a_at,
+        packed_b_at=packed_b_at,
+        strip_at=strip_at,
+        sums_at=sums_at,
+        packed_row=packed_row,
+        sums_row=sums_row,
+    )
+    return Plan(
+        fields=struct.pack(f"{len(fields)}q", *fields),
+        workers=workers,
+        split_blocks=units // split_k if split_k > 1 else 0,
+        scratch_bytes=(shared_reals + workers * worker_reals) * problem.real_bytes,
+    )
+
+
+def _look_ahead(config: GemmConfig, block_k: int, a_row: int) -> int:
+    if config.kernel == "cpu_stream":
+        return 2 * config.tile_n
+    return config.tile_m * a_row if block_k <= 1024 else 128

@@ -1,0 +1,129 @@
+// Vector types, and the loads and stores that the rest of the CPU kernel is written in.
+//
+// Defined by the launcher:
+//   STORAGE_BITS    16, 32 or 64: the width of an element in the user's arrays
+//   WIDTH           lanes in one vector register
+//   TILE_M, TILE_N  rows and columns of the register tile
+//   STREAM, DOT     the form (see cpu_gemm.cl); both 0 for the packed form
+
+#define JOIN_(left, right) left##right
+#define JOIN(left, right) JOIN_(left, right)
+
+// `stored` is an element in memory; `real` is what sums are kept in.
+#if STORAGE_BITS == 64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define REAL double
+typedef double stored;
+#elif STORAGE_BITS == 32
+#define REAL float
+typedef float stored;
+#else
+#define REAL float
+typedef half stored;  // only ever behind a pointer, which needs no extension
+#endif
+typedef REAL real;
+typedef JOIN(REAL, WIDTH) vec;
+
+// Without this, LLVM splits 512-bit vectors in two on processors that it thinks prefer 256 bits.
+#if defined(__AVX512F__) && defined(__clang__)
+#define FULL_WIDTH __attribute__((min_vector_width(512)))
+#else
+#define FULL_WIDTH
+#endif
+#define INLINE static inline __attribute__((always_inline)) FULL_WIDTH
+// Big functions stay apart, so that each is compiled once and has the registers to itself.
+#define OUTLINE static __attribute__((noinline)) FULL_WIDTH
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+
+#define LINE_BYTES 64
+#define LINE(type) (LINE_BYTES / (int)sizeof(type))
+
+// PoCL compiles for the processor itself and ignores the prefetch() built-in. Others compile to SPIR first.
+#if defined(__x86_64__) || defined(__aarch64__)
+#define prefetch_l1(address) __builtin_prefetch((const void *)(size_t)(address), 0, 3)
+#define prefetch_l2(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#else
+#define prefetch_l1(address) prefetch((const __global uchar *)(address), 1)
+#define prefetch_l2(address) prefetch_l1(address)
+#endif
+
+// Some drivers leave vloadn as a call or split it, so vectors are read through an unaligned pointer type.
+typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
+
+INLINE vec load_reals(const __global real *from) { return *(const __global unaligned_vec *)from; }
+INLINE void store_reals(vec value, __global real *to) { *(__global unaligned_vec *)to = value; }
+
+#if STORAGE_BITS == 16
+INLINE real load_one(const __global stored *from) { return vload_half(0, from); }
+INLINE void store_one(real value, __global stored *to) { vstore_half_rte(value, 0, to); }
+INLINE vec load_all(const __global stored *from) { return JOIN(vload_half, WIDTH)(0, from); }
+INLINE void store_all(vec value, __global stored *to) { JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to); }
+#else
+INLINE real load_one(const __global stored *from) { return *from; }
+INLINE void store_one(real value, __global stored *to) { *to = value; }
+INLINE vec load_all(const __global stored *from) { return load_reals(from); }
+INLINE void store_all(vec value, __global stored *to) { store_reals(value, to); }
+#endif
+
+typedef union {
+    vec all;
+    real lane[WIDTH];
+} Lanes;
+
+// Up to WIDTH elements that lie `stride` apart. Lanes from `count` on are zero, and are not read.
+INLINE vec load_some(const __global stored *from, long stride, long count)
+{
+    if (stride == 1 && count >= WIDTH)
+        return load_all(from);
+    Lanes lanes = {0};
+    ROLLED for (int i = 0; i < min(count, (long)WIDTH); i++)
+        lanes.lane[i] = load_one(from + i * stride);
+    return lanes.all;
+}
+
+INLINE void store_some(vec value, __global stored *to, long count)
+{
+    if (count >= WIDTH) {
+        store_all(value, to);
+        return;
+    }
+    Lanes lanes = {value};
+    ROLLED for (int i = 0; i < count; i++)
+        store_one(lanes.lane[i], to + i);
+}
+
+INLINE real sum_lanes(vec value)
+{
+#if WIDTH == 16
+    JOIN(REAL, 8) eight = value.lo + value.hi;
+#elif WIDTH == 8
+    vec eight = value;
+#endif
+#if WIDTH >= 8
+    JOIN(REAL, 4) four = eight.lo + eight.hi;
+#elif WIDTH == 4
+    vec four = value;
+#endif
+#if WIDTH >= 4
+    JOIN(REAL, 2) two = four.lo + four.hi;
+#else
+    vec two = value;
+#endif
+    return two.x + two.y;
+}
+
+// Each round deals the even lanes to the upper rows and the odd lanes to the lower, which moves one bit of
+// the column index into the row index.
+INLINE void transpose(vec *square)
+{
+    UNROLLED for (int round = 1; round < WIDTH; round *= 2) {
+        vec dealt[WIDTH];
+        UNROLLED for (int i = 0; i < WIDTH / 2; i++) {
+            dealt[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+            dealt[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+        }
+        UNROLLED for (int i = 0; i < WIDTH; i++)
+            square[i] = dealt[i];
+    }
+}
