@@ -127,6 +127,9 @@ class LayoutInfo:
     waves: int = 1  # Rounds in which the device works through the work-groups.
     last_wave_fill: float = 1.0  # The share of the device that the last round uses.
     bound: str = ""  # What the cycles are spent on, such as "L2 traffic".
+    occupancy: float = 1.0
+    traffic_bytes: int = 0  # Between the compute units and memory, in all.
+    excess: float = 0.0  # Cycles beyond the fewest of any candidate, as a share of those.
 
 
 @dataclass(frozen=True)

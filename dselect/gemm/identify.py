@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 # CL_DEVICE_TYPE_*, spelled out so that planning by name never imports PyOpenCL.
 _CPU, _GPU = 1 << 1, 1 << 2
+_LOCAL_IS_GLOBAL = 2  # CL_GLOBAL, as an answer to CL_DEVICE_LOCAL_MEM_TYPE.
 
 # RDNA chips with the larger register file: LLVM's "1_5xVGPRs" feature.
 _LARGE_RDNA = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
@@ -52,6 +53,11 @@ def compute_units(device: "cl.Device", architecture: str) -> int:
     if architecture != "intel":
         return max(1, device.max_compute_units)
     return max(1, device.max_compute_units // (16 if device.max_compute_units >= 80 else 8))
+
+
+def has_own_local_memory(device: "cl.Device") -> bool:
+    """Mali, for one, only pretends: its local memory is ordinary memory."""
+    return bool(_optional(device, "local_mem_type") != _LOCAL_IS_GLOBAL)
 
 
 def host_cache_bytes(level: int) -> int | None:

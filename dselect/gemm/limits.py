@@ -22,6 +22,7 @@ class Hardware:
     compute_units: int
     warp_size: int
     has_float64: bool = True
+    has_fast_local_memory: bool = True  # Otherwise it is no better than the cache.
 
     # The most that one work-group may ask for.
     max_threads: int
@@ -109,6 +110,7 @@ def _simple_gpu(
         compute_units=units,
         warp_size=warp,
         has_float64=family == "generic" and name != "apple",
+        has_fast_local_memory=name != "qualcomm",  # Most of CLBlast's winners on Adreno use none.
         max_threads=threads,
         max_threads_per_axis=(threads, threads, 64),
         max_local_bytes=local_kib * KIB,
@@ -207,6 +209,7 @@ def _ask(device: "cl.Device") -> Hardware:
         name=name,
         compute_units=identify.compute_units(device, nearest),
         has_float64="cl_khr_fp64" in device.extensions.split(),
+        has_fast_local_memory=known.has_fast_local_memory and identify.has_own_local_memory(device),
         max_threads=device.max_work_group_size,
         max_threads_per_axis=(x, y, z),
         max_local_bytes=device.local_mem_size,

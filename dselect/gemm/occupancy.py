@@ -40,18 +40,15 @@ def occupancy(hardware: Hardware, threads: int, local_bytes: int, registers: int
     """`calculate_occupancy` for arguments that are known to be sound."""
     # A processor runs a group's threads one after another, as a loop.
     warps = 1 if hardware.family == "cpu" else -(-threads // hardware.warp_size)
-    allowed: dict[Limiter, int] = {
-        "threads": hardware.warps_per_unit // warps if threads <= hardware.max_threads else 0
-    }
-    if warps > 1 or not hardware.groups_limit_spares_single_warps:
-        allowed["groups"] = hardware.groups_per_unit
-    if registers:
-        allowed["registers"] = _warps_with_registers(hardware, registers) // warps
-    if local_bytes or hardware.local_reserved_bytes:
-        allowed["local memory"] = _groups_with_local_memory(hardware, local_bytes)
-
-    limiter = min(allowed, key=allowed.__getitem__)
-    return Occupancy(allowed[limiter], allowed[limiter] * warps / hardware.warps_per_unit, limiter)
+    groups = hardware.warps_per_unit // warps if threads <= hardware.max_threads else 0
+    limiter: Limiter = "threads"
+    if hardware.groups_per_unit < groups and (warps > 1 or not hardware.groups_limit_spares_single_warps):
+        groups, limiter = hardware.groups_per_unit, "groups"
+    if (allowed := _warps_with_registers(hardware, max(1, registers)) // warps) < groups:
+        groups, limiter = allowed, "registers"
+    if (allowed := _groups_with_local_memory(hardware, local_bytes)) < groups:
+        groups, limiter = allowed, "local memory"
+    return Occupancy(groups, groups * warps / hardware.warps_per_unit, limiter)
 
 
 def optimize_workgroup_size(
@@ -99,7 +96,7 @@ def _groups_with_local_memory(hardware: Hardware, local_bytes: int) -> int:
     if local_bytes > hardware.max_local_bytes:
         return 0
     per_group = _round_up(local_bytes + hardware.local_reserved_bytes, hardware.local_granule_bytes)
-    return hardware.local_bytes_per_unit // per_group
+    return hardware.local_bytes_per_unit // max(1, per_group)
 
 
 def _round_up(value: int, granule: int) -> int:
