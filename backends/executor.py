@@ -1,0 +1,143 @@
+"""`concurrent.futures` executors: threads, processes, and any other."""
+
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+from dselect.backend import HOST_PROCESSOR, BackendBase
+from dselect.backends.remote import Elsewhere, Ran, output_refusal, run_and_time
+from dselect.context import Scope
+from dselect.job import Job
+from dselect.task import Task
+
+
+class HostExecutor(ThreadPoolExecutor):
+    """The CPU as `discover` offers it. It has one worker, because NumPy's BLAS takes every core itself."""
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1, thread_name_prefix="dselect-cpu")
+
+    def __repr__(self) -> str:
+        return "<CPU executor>"
+
+
+class ExecutorBackend(BackendBase):
+    """Any executor. Tasks are timed where they run, and may be pickled on the way."""
+
+    kind = "cpu"
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, Executor)
+
+    def concurrency(self, resource: Executor) -> int:
+        return getattr(resource, "_max_workers", None) or 1  # Executors have no public way to ask.
+
+    def silicon(self, resource: Executor) -> Hashable:
+        return HOST_PROCESSOR
+
+    def identity(self, resource: Executor) -> str:
+        return f"{processor_name()}, {type(resource).__name__} of {self.concurrency(resource)}"
+
+    def submit(self, resource: Executor, job: Job) -> None:
+        if job.is_launcher:
+            _launch(job)
+        else:
+            self._submit_task(resource, job)
+
+    def _submit_task(self, executor: Executor, job: Job) -> None:
+        scope = _TravellingScope(job.resource, executor, self)
+        future = executor.submit(run_and_time, scope, job.implementation, job.args, job.kwargs)
+        future.add_done_callback(partial(_end_with, job, _finish_task))
+
+
+class ThreadBackend(ExecutorBackend):
+    cancellable = True
+
+    def accepts(self, resource: Any) -> bool:
+        # A pool of interpreters is a `ThreadPoolExecutor` too, but pickles its tasks.
+        return (
+            isinstance(resource, ThreadPoolExecutor) and type(resource).__name__ != "InterpreterPoolExecutor"
+        )
+
+    def _submit_task(self, executor: Executor, job: Job) -> None:
+        executor.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
+
+
+class ProcessBackend(ExecutorBackend):
+    def accepts(self, resource: Any) -> bool:
+        process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
+        return process is not None and isinstance(resource, process.ProcessPoolExecutor)
+
+    def refusal(self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        return output_refusal(kwargs) or _pickling_refusal(task.implementations[self.kind])
+
+
+@cache
+def processor_name() -> str:
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            model = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    except (OSError, StopIteration):
+        model = platform.processor() or platform.machine()
+    return f"{model} ({os.cpu_count()} cores)"
+
+
+class _TravellingScope(Scope):
+    """An executor cannot be pickled, so in another process a stand-in takes its place."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scope, (Elsewhere(),)
+
+
+def _launch(job: Job) -> None:
+    launched = job.run()
+    if isinstance(launched, Future):
+        launched.add_done_callback(partial(_end_with, job, _finish_launch))
+    else:
+        job.finish(launched)
+
+
+def _finish_launch(job: Job, result: Any) -> None:
+    job.finish(result, job.unqueued_seconds())
+
+
+def _finish_task(job: Job, ran: Ran) -> None:
+    job.notes += ran.notes
+    job.finish(
+        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
+    )
+
+
+def _end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) -> None:
+    if future.cancelled():
+        job.cancel()
+    elif (error := future.exception()) is not None:
+        job.fail(error)
+    else:
+        finish(job, future.result())
+
+
+def _end_if_never_run(job: Job, future: Future[None]) -> None:
+    """The executor was shut down with `cancel_futures`, or its initializer broke it."""
+    if not job.ended:
+        if future.cancelled():
+            job.withdraw()
+        elif (error := future.exception()) is not None:
+            job.abandon(error)
+
+
+def _pickling_refusal(function: Callable[..., Any]) -> str | None:
+    if not hasattr(function, "__qualname__"):
+        return None  # An object may be costly to pickle; if it cannot be, the pool fails the task.
+    try:
+        pickle.dumps(function)
+    except Exception as error:
+        return (
+            f"is another process, and the task cannot be pickled ({error}): define it at a module's top level"
+        )
+    return None

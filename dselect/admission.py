@@ -1,0 +1,77 @@
+"""From a request to a started job: one attempt, or attempts in line, for threads and for coroutines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dselect.bells import LoopBell, ThreadBell
+from dselect.context import local
+from dselect.dispatcher import Dispatcher
+from dselect.job import Job
+from dselect.line import Waiter
+from dselect.selection import Request
+from dselect.submission import Submission
+
+
+def try_admit(dispatcher: Dispatcher, request: Request) -> Submission[Any] | None:
+    try:
+        job = dispatcher.attempt(request)
+        return None if job is None else job.start()
+    except BaseException:
+        _withdraw(request)
+        raise
+
+
+def admit(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Submission[Any]:
+    try:
+        return (_first_attempt(dispatcher, request) or _wait(dispatcher, request, timeout)).start()
+    except BaseException:
+        _withdraw(request)
+        raise
+
+
+async def admit_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Submission[Any]:
+    try:
+        job = _first_attempt(dispatcher, request) or await _wait_async(dispatcher, request, timeout)
+        if not request.is_launcher:
+            return job.start()
+        import anyio.to_thread
+
+        # A launcher is the user's code, and may block or build a kernel.
+        return await anyio.to_thread.run_sync(job.start, abandon_on_cancel=True)
+    except BaseException:
+        _withdraw(request)
+        raise
+
+
+def _first_attempt(dispatcher: Dispatcher, request: Request) -> Job | None:
+    # A task, launcher or callback that waited might hold the very capacity that it waits for.
+    return dispatcher.attempt(request, insist=local.parent is not None)
+
+
+def _wait(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
+    bell = ThreadBell()
+    waiter = Waiter(request, bell, timeout, blocks_thread=True)
+    try:
+        while (job := dispatcher.attempt(request, waiter)) is None:
+            bell.sleep(waiter.nap_seconds())
+        return job
+    finally:
+        dispatcher.leave(waiter)
+
+
+async def _wait_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
+    bell = LoopBell()
+    waiter = Waiter(request, bell, timeout, blocks_thread=False)
+    try:
+        while (job := dispatcher.attempt(request, waiter)) is None:
+            await bell.sleep(waiter.nap_seconds())
+        return job
+    finally:
+        dispatcher.leave(waiter)
+
+
+def _withdraw(request: Request) -> None:
+    """The caller was interrupted and will never see its submission, so free the place if nothing has run."""
+    if (job := request.job) is not None:
+        job.withdraw()

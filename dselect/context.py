@@ -1,0 +1,69 @@
+"""What a running task can learn about where it is, and tell about what it did."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from dselect.backend import BackendBase
+    from dselect.submission import Submission
+
+T = TypeVar("T")
+
+
+class Scope:
+    """One run of a task or launcher, as the code inside it sees it."""
+
+    __slots__ = ("backend", "notes", "resource", "target", "transfer_bytes", "transfer_seconds")
+
+    def __init__(self, resource: Any, target: Any = None, backend: BackendBase | None = None) -> None:
+        self.resource = resource
+        self.target = target
+        self.backend = backend
+        self.notes: list[str] = []
+        self.transfer_seconds = 0.0
+        self.transfer_bytes = 0
+
+    def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        outer = local.scope
+        try:
+            local.scope = self
+            return function(*args, **kwargs)
+        finally:
+            local.scope = outer
+
+
+class _Local(threading.local):
+    scope: Scope | None = None
+    """The task or launcher that this thread is running."""
+    parent: Submission[Any] | None = None
+    """The submission whose task, launcher or done-callback this thread is running."""
+
+
+local = _Local()
+
+
+def current_resource() -> Any:
+    """The user's own resource, before any adapter, that the calling task or launcher runs on."""
+    if local.scope is None:
+        raise RuntimeError("current_resource() was called outside a task: call it from a task or launcher")
+    return local.scope.resource
+
+
+def inside_task() -> bool:
+    return local.scope is not None
+
+
+def note(text: str) -> None:
+    """Add a line to the running task's `explain()`."""
+    if local.scope is not None:
+        local.scope.notes.append(text)
+
+
+def record_transfer(seconds: float, nbytes: int) -> None:
+    """Count part of the running task's time as an upload that later tasks will not repeat."""
+    if local.scope is not None:
+        local.scope.transfer_seconds += seconds
+        local.scope.transfer_bytes += nbytes

@@ -1,0 +1,17 @@
+"""Every exception and warning that dselect defines."""
+
+
+class NoResourceError(RuntimeError):
+    """No resource can run a task, or give the reports that a policy needs. The message has each reason."""
+
+
+class SubmitTimeoutError(TimeoutError):
+    """No resource took a task within the policy's `submit_timeout`. The task has not run."""
+
+
+class DeviceError(RuntimeError):
+    """The device failed, not the task. A few of these in a row rest the resource."""
+
+
+class DselectWarning(RuntimeWarning):
+    """Work goes on, but with less than was asked for. The message says how to fix it."""

@@ -1,0 +1,68 @@
+"""Errors after their task has ended: none goes unnoticed, and none keeps the task's arguments alive."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import traceback
+import weakref
+from collections import deque
+from contextlib import suppress
+
+log = logging.getLogger("dselect")
+
+# Older failures are logged as soon as their submission is dropped, so that memory stays bounded.
+HELD_UNTIL_CLOSE = 64
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Failure:
+    """An error that is logged unless somebody reads it."""
+
+    def __init__(self, task: str, resource: str, error: BaseException) -> None:
+        self._unread: tuple[str, str, BaseException] | None = (task, resource, error)
+
+    def mark_read(self) -> None:
+        self._unread = None
+
+    def log_if_unread(self) -> None:
+        unread, self._unread = getattr(self, "_unread", None), None
+        if unread is not None:
+            log.error("task %r failed on %r, and nobody read its error: %r", *unread, exc_info=unread[-1])
+
+    __del__ = log_if_unread
+
+
+class Failures:
+    """One policy's failures. The caller holds its lock."""
+
+    def __init__(self) -> None:
+        self._latest: deque[Failure] = deque(maxlen=HELD_UNTIL_CLOSE)
+        self._alive: weakref.WeakKeyDictionary[Failure, None] = weakref.WeakKeyDictionary()
+
+    def add(self, failure: Failure) -> Failure:
+        self._latest.append(failure)
+        self._alive[failure] = None
+        return failure
+
+    def take(self) -> list[Failure]:
+        failures = list(self._alive)
+        self._latest.clear()
+        self._alive.clear()
+        return failures
+
+
+def drop_locals(error: BaseException) -> None:
+    """Clear the variables of the finished frames in `error`'s tracebacks, which still print in full."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        link = pending.pop()
+        if link is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        pending += [link.__cause__, link.__context__]
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            if not frame.f_code.co_flags & _RESUMABLE:  # Clearing a suspended generator would close it.
+                with suppress(RuntimeError):  # The frame is still running.
+                    frame.clear()

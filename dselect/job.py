@@ -1,0 +1,194 @@
+"""One attempt at one task, as its back end sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from dselect.context import Scope, local
+from dselect.failures import log
+
+if TYPE_CHECKING:
+    from dselect.dispatcher import Dispatcher
+    from dselect.selection import Candidate, Request
+    from dselect.submission import Submission
+
+_ANY_TIME = nullcontext()
+
+
+class Job(Scope):
+    """One attempt at one task. The back end calls `run`, then `finish` or `fail`, once."""
+
+    __slots__ = (
+        "_abandoned", "_claim", "_interrupt", "_queues", "candidate", "dispatcher", "ended", "free_at",
+        "request", "started_at", "submission", "submitted_at", "tried",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        request: Request,
+        candidate: Candidate,
+        submission: Submission[Any],
+        tried: tuple[Candidate, ...],
+    ) -> None:
+        Scope.__init__(self, candidate.resource, candidate.target, candidate.backend)
+        self.dispatcher = dispatcher
+        self.request = request
+        self.candidate = candidate
+        self.submission = submission
+        self.tried = tried
+        """Where earlier attempts failed."""
+        self.submitted_at = self.started_at = self.free_at = candidate.backend.now()
+        self.ended = self._abandoned = False
+        self._interrupt: BaseException | None = None
+        self._queues = candidate.backend.cancellable and not request.is_launcher
+        self._claim = [True]
+        """Starting and cancelling race to pop this, which is atomic."""
+
+    def run(self) -> Any:
+        """Call the launcher or the task's implementation, and return its value."""
+        request, candidate = self.request, self.candidate
+        outer = local.scope, local.parent
+        self.started_at = candidate.backend.now()
+        try:
+            local.scope, local.parent = self, self.submission
+            if request.is_launcher:
+                return request.task(self.resource, *request.args, **request.kwargs)
+            implementation = request.task.implementations[candidate.kind]
+            return candidate.backend.call(self.target, implementation, request.args, request.kwargs)
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._interrupt = interrupt if request.is_launcher else None
+            raise
+        finally:
+            local.scope, local.parent = outer
+
+    def finish(
+        self,
+        result: Any = None,
+        seconds: float | None = None,
+        *,
+        transfer_seconds: float = 0.0,
+        transfer_bytes: int = 0,
+    ) -> None:
+        """End with `result`. `seconds` is the run time; by default, the time since `run` was called."""
+        if seconds is None:
+            seconds = self.candidate.backend.now() - self.started_at - self.transfer_seconds
+        elif type(seconds) is not float:
+            if not isinstance(seconds, Real):
+                return self.fail(TypeError(f"{self._backend_name} gave seconds={seconds!r}: give a number"))
+            seconds = float(seconds)
+        self.transfer_seconds += transfer_seconds
+        self.transfer_bytes += transfer_bytes
+        if not self.dispatcher.settle(self, result, None, seconds):
+            self._ended_twice()
+        return None
+
+    def fail(self, error: BaseException) -> None:
+        """End with `error`, which lands on the submission unless the task is retried."""
+        if not isinstance(error, BaseException):
+            error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
+        if not self.dispatcher.settle(self, None, error, self.candidate.backend.now() - self.started_at):
+            self._ended_twice()
+
+    # The rest serves the core and the built-in back ends.
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.request.is_launcher
+
+    @property
+    def task(self) -> Any:
+        return self.request.task
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.request.args
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self.request.kwargs
+
+    @property
+    def implementation(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = self.request.task.implementations[self.candidate.kind]
+        return function
+
+    def start(self) -> Submission[Any]:
+        """Hand the job to its back end. Whatever happens, the job will end."""
+        try:
+            if self._queues or self._begin():
+                self.candidate.backend.submit(self.target, self)
+        except BaseException as error:
+            # A worker that has claimed the job ends it itself, however `submit` was interrupted.
+            is_ours = self._take_claim() or not self._queues
+            if is_ours and not self.abandon(error) and isinstance(error, Exception):
+                log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
+            if not isinstance(error, Exception):
+                raise
+        if self._interrupt is not None:
+            raise self._interrupt
+        return self.submission
+
+    def execute(self, turn: AbstractContextManager[Any] = _ANY_TIME) -> None:
+        """Run the task in this thread, holding `turn`, and end the job, unless it was cancelled first."""
+        try:
+            with turn:
+                if not self._begin():
+                    return
+                result = self.run()
+        except BaseException as error:
+            self.fail(error)
+        else:
+            self.finish(result)
+
+    def execute_if_behind(self, scope: Scope) -> None:
+        """Run in place if queued on the very resource whose worker is about to wait for it."""
+        if self._queues and isinstance(scope, Job) and scope._queues and scope.target is self.target:
+            self.execute()
+
+    def withdraw(self) -> bool:
+        """Cancel the job if it has not begun."""
+        return self._take_claim() and self.cancel()
+
+    def cancel(self) -> bool:
+        return self.dispatcher.settle(self, None, CancelledError(), 0.0, cancelled=True)
+
+    def abandon(self, error: BaseException) -> bool:
+        """Fail the job over the head of its back end, which may still report on it later."""
+        self._abandoned = not self.ended
+        return self.dispatcher.settle(self, None, error, 0.0)
+
+    def unqueued_seconds(self) -> float:
+        """The time since the job reached the front of a resource that serves in order."""
+        return self.candidate.backend.now() - max(self.started_at, self.free_at)
+
+    def release(self) -> None:
+        """Let go of the arguments: a back end or a traceback may keep the job for long after it ends."""
+        self.request.job = None
+        del self.request
+
+    def _begin(self) -> bool:
+        if not self._take_claim():
+            return False
+        self.submission._started = True
+        return True
+
+    def _take_claim(self) -> bool:
+        try:
+            return self._claim.pop()
+        except IndexError:
+            return False
+
+    @property
+    def _backend_name(self) -> str:
+        return type(self.candidate.backend).__name__
+
+    def _ended_twice(self) -> None:
+        if not self._abandoned:
+            message = f"{self._backend_name} ended a job twice: call job.finish or job.fail exactly once"
+            log.error(message)  # The caller is often a driver's thread, where an exception goes unseen.
+            raise RuntimeError(message)

@@ -1,0 +1,178 @@
+"""A policy's resources: named, adapted, matched with back ends and filtered."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from dselect import wiring
+from dselect.backend import HOST_PROCESSOR, BackendBase, custom_backends
+from dselect.errors import DselectWarning, NoResourceError
+from dselect.selection import Candidate, Report, Request
+
+Resources = Iterable[Any] | Mapping[str, Any]
+Capacity = int | Mapping[str, int] | None
+
+# A decision is linear in the number of resources, and made under the policy's lock.
+MAX_RESOURCES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class ResourceStats:
+    """`submitted` is the sum of the next four. Each retry counts as a submission where it runs."""
+
+    submitted: int
+    completed: int
+    failed: int
+    cancelled: int
+    in_flight: int
+    busy_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class RosterOptions:
+    adapter: Callable[[Any], Any] | None
+    backends: tuple[BackendBase, ...]
+    capacity: Capacity
+
+    def __post_init__(self) -> None:
+        if self.adapter is not None and not callable(self.adapter):
+            raise TypeError(f"adapter must be a function of one resource, not {self.adapter!r}")
+        for backend in self.backends:
+            if not isinstance(backend, BackendBase):
+                raise TypeError(f"backend must be an instance of a BackendBase subclass, not {backend!r}")
+        for limit in self.capacity.values() if isinstance(self.capacity, Mapping) else [self.capacity]:
+            if limit is not None and (
+                isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1
+            ):
+                raise ValueError(
+                    f"capacity must be a whole number from 1, or None for no limit, not {limit!r}"
+                )
+
+    def capacity_of(self, name: str) -> float:
+        limit = self.capacity.get(name) if isinstance(self.capacity, Mapping) else self.capacity
+        return math.inf if limit is None else limit
+
+
+class Roster:
+    """The candidates of one policy, and what was created to serve them."""
+
+    def __init__(
+        self, resources: Resources | None, options: RosterOptions, needs: Report, policy: str
+    ) -> None:
+        discovered = resources is None
+        named = _named(wiring.discover() if resources is None else resources)
+        self._own_executors = [r for _, r in named if discovered and isinstance(r, Executor)]
+        self._own_backends = wiring.backends()
+        custom_backends.update({id(backend): backend for backend in options.backends})
+
+        everyone = [self._candidate(name, r, index, options) for index, (name, r) in enumerate(named)]
+        _check_capacity_names(options.capacity, [candidate.name for candidate in everyone])
+        self.candidates = _able_to_report(everyone, needs, policy)
+        for index, candidate in enumerate(self.candidates):
+            candidate.index = index
+        _number_silicon(self.candidates)
+        self.exclude(lambda candidate: None)
+
+    def exclude(self, reason_for: Callable[[Candidate], str | None]) -> None:
+        """Keep the resources that the policy will never choose out of every request."""
+        self._excluded = {c: reason for c in self.candidates if (reason := reason_for(c)) is not None}
+        self._usable = tuple(c for c in self.candidates if c not in self._excluded)
+        self._kinds = {candidate.kind for candidate in self._usable}
+        self._backends_refuse = any(type(c.backend).refusal is not BackendBase.refusal for c in self._usable)
+
+    def screen(self, request: Request) -> None:
+        """Work out which resources can run `request`, and why the others cannot."""
+        task, eligible, refusals = request.task, self._usable, self._excluded
+        if not request.is_launcher and (
+            task.accepts is not None
+            or self._backends_refuse
+            or not self._kinds <= task.implementations.keys()
+        ):
+            refusals = dict(refusals)
+            for c in eligible:
+                if reason := (
+                    task.refusal(c.kind, c.target, request.args, request.kwargs)
+                    or c.backend.refusal(c.target, task, request.args, request.kwargs)
+                ):
+                    refusals[c] = reason
+            eligible = tuple([c for c in eligible if c not in refusals])
+        if not eligible:
+            reasons = "; ".join(f"{c.name!r} {refusals[c]}" for c in self.candidates)
+            raise NoResourceError(f"no resource can run task {request.name!r}: {reasons}")
+        request.eligible, request.refusals = eligible, refusals
+
+    def stats(self) -> dict[str, ResourceStats]:
+        counts = [(c, (c.completed, c.failed, c.cancelled, c.in_flight)) for c in self.candidates]
+        return {c.name: ResourceStats(sum(parts), *parts, c.busy_seconds) for c, parts in counts}
+
+    def release(self) -> None:
+        for backend in self._own_backends:
+            backend.close()
+        for executor in self._own_executors:
+            executor.shutdown()
+
+    def _candidate(self, name: str | None, resource: Any, index: int, options: RosterOptions) -> Candidate:
+        is_bare = any(backend.accepts(resource) for backend in self._own_backends[:-1])
+        target = resource if is_bare or options.adapter is None else options.adapter(resource)
+        backend = next(b for b in (*options.backends, *self._own_backends) if b.accepts(target))
+        kind = backend.kind_of(target)
+        if name is None:
+            name = f"{kind or 'resource'}{index}"
+        concurrency = backend.concurrency(target)
+        if not isinstance(concurrency, Integral) or concurrency < 1:
+            raise ValueError(
+                f"{type(backend).__name__}.concurrency gave {concurrency!r} for {name!r}: give 1 or more"
+            )
+        identity = str(backend.identity(target) or f"{type(target).__qualname__} {name}")
+        return Candidate(
+            resource, name, index, concurrency, identity, index,
+            target=target, backend=backend, kind=kind, capacity=options.capacity_of(name),
+        )  # fmt: skip
+
+
+def _named(resources: Resources) -> list[tuple[str | None, Any]]:
+    named: list[tuple[str | None, Any]]
+    if isinstance(resources, Mapping):
+        named = list(resources.items())
+    elif isinstance(resources, Iterable) and not isinstance(resources, str | bytes):
+        named = [(None, resource) for resource in resources]
+    else:
+        raise TypeError(f"resources must be a list or a mapping by name, not {resources!r}: put it in a list")
+    if not named:
+        raise ValueError("a policy needs at least one resource: pass some, or None to discover them")
+    if len(named) > MAX_RESOURCES:
+        raise ValueError(f"{len(named)} resources is over the limit of {MAX_RESOURCES}: use several policies")
+    return named
+
+
+def _check_capacity_names(capacity: Capacity, names: list[str]) -> None:
+    if isinstance(capacity, Mapping) and (unknown := [name for name in capacity if name not in names]):
+        raise ValueError(f"capacity names unknown resources {unknown}: the resources are {names}")
+
+
+def _able_to_report(candidates: list[Candidate], needs: Report, policy: str) -> tuple[Candidate, ...]:
+    reasons = {}
+    for c in candidates:
+        if missing := needs & ~c.backend.reports(c.target):
+            reasons[c] = f"{c.name!r} gives no {missing.name} report ({c.backend.report_remedy})"
+    if len(reasons) == len(candidates):
+        raise NoResourceError(f"no resource can serve {policy}: {'; '.join(reasons.values())}")
+    for reason in reasons.values():
+        warnings.warn(f"{policy} leaves out a resource: {reason}", DselectWarning, stacklevel=6)
+    return tuple(c for c in candidates if c not in reasons)
+
+
+def _number_silicon(candidates: tuple[Candidate, ...]) -> None:
+    tokens = {c: c.backend.silicon(c.target) for c in candidates}
+    # Executors alone may well wait on unrelated things; a CPU OpenCL device takes every core from them.
+    host_is_shared = any(token == HOST_PROCESSOR and c.kind != "cpu" for c, token in tokens.items())
+    first: dict[Hashable, int] = {}
+    for c, token in tokens.items():
+        alone = token is None or (token == HOST_PROCESSOR and not host_is_shared)
+        c.silicon = c.index if alone else first.setdefault(token, c.index)

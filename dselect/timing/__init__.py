@@ -1,0 +1,1 @@
+"""What the policies learn about devices: run times, backlogs, health, and the store that keeps them."""
