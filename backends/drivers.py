@@ -52,7 +52,7 @@ def probe_devices() -> list[Probed]:
     libraries = _installed_libraries()
     found = _rehearse(_loader_adding_intel(), libraries)
     if found.death is None:
-        with _environment(_loader_adding_intel()):
+        with _environment(_loader_adding_intel() | _pocl_thread_settings()):
             return _load(found, probe_others=True)
 
     devices: dict[str, str | None] = {}
@@ -66,7 +66,7 @@ def probe_devices() -> list[Probed]:
         # Windows and macOS list their drivers elsewhere, so the culprit cannot be singled out.
         return [Probed("OpenCL", None, None, found.death)]
     survivors = [library for library, fault in faults.items() if fault is None]
-    with _loader_limited_to(survivors) as loader, _environment(loader):
+    with _loader_limited_to(survivors) as loader, _environment(loader | _pocl_thread_settings()):
         return _load(_Rehearsal(devices, faults), probe_others=False)
 
 
@@ -182,6 +182,18 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         probe.set_environment(before)
+
+
+def _pocl_thread_settings() -> dict[str, str]:
+    """Linux often wakes all of PoCL's workers on one core, which can double the time of a short kernel.
+
+    PoCL can pin worker i to core i instead. That is right only for a process that has the whole machine, so
+    the setting lasts only while drivers load, and child processes decide for themselves.
+    """
+    chosen = {"POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys()
+    if sys.platform == "linux" and not chosen and os.sched_getaffinity(0) == set(range(os.cpu_count() or 0)):
+        return {"POCL_AFFINITY": "1"}
+    return {}
 
 
 def _keep_compiler_caches_writable() -> None:
