@@ -5,19 +5,28 @@ from dselect.backend import BackendBase
 from dselect.backends.discovery import discover
 from dselect.context import current_resource
 from dselect.errors import DeviceError, DselectWarning, NoResourceError, SubmitTimeoutError
-from dselect.policies import DynamicLoadPolicy, FixedResourcePolicy, RoundRobinPolicy
+from dselect.policies import (
+    AutoTunePolicy,
+    DynamicLoadPolicy,
+    EarliestFinishPolicy,
+    FixedResourcePolicy,
+    RoundRobinPolicy,
+)
 from dselect.policy import DEFERRED, PolicyBase
 from dselect.selection import Report
 from dselect.submission import Submission
 from dselect.task import Task
 from dselect.timing.health import Health
+from dselect.tracing import Trace
 
 __all__ = [
     "DEFERRED",
+    "AutoTunePolicy",
     "BackendBase",
     "DeviceError",
     "DselectWarning",
     "DynamicLoadPolicy",
+    "EarliestFinishPolicy",
     "FixedResourcePolicy",
     "NoResourceError",
     "PolicyBase",
@@ -26,6 +35,7 @@ __all__ = [
     "Submission",
     "SubmitTimeoutError",
     "Task",
+    "Trace",
     "current_resource",
     "discover",
 ]

@@ -1,0 +1,187 @@
+"""Simulated devices on a virtual clock, driven through the public back-end interface."""
+
+from __future__ import annotations
+
+import atexit
+import heapq
+import itertools
+import math
+import random
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, Self
+
+from dselect.backend import BackendBase
+from dselect.job import Job
+from dselect.policy import PolicyBase, Runnable
+from dselect.submission import Submission
+
+# A waiting `submit` looks again on a timer. Here it does so at doubling gaps between these.
+_FIRST_NAP_SECONDS = 0.002
+_LONGEST_NAP_SECONDS = 86_400.0
+
+Duration = float | Callable[..., float]
+
+
+@dataclass(eq=False)
+class SimulatedDevice:
+    """A device that takes as long as it is told to. `seconds` may be changed while a simulation runs.
+
+    Args:
+        name: Its name in the policy.
+        seconds: A task's run time, or a function of the task's arguments that gives it. If the function
+            raises, the task fails with that error. `math.inf` stalls the task for good.
+        concurrency: How many tasks it runs at once.
+        silicon: Equal for devices that share a processor. A task takes as many times longer as there are
+            such devices busy when it starts.
+        identity: Its model and driver, for the tuning store. By default its name.
+        transfer_seconds: Like `seconds`, for the time that it takes to get a task there.
+    """
+
+    name: str
+    seconds: Duration
+    _: KW_ONLY
+    concurrency: int = 1
+    silicon: Hashable = None
+    identity: str | None = None
+    transfer_seconds: Duration = 0.0
+
+
+class Simulator(BackendBase):
+    """A back end for `SimulatedDevice`s. It runs launchers, and tasks with `extend(simulated=f)`.
+
+    Nothing ends unless the clock is moved, so use it from one thread, and `drain` it before closing.
+    Leaving `with policy, simulator:` does that.
+
+    Args:
+        devices: They become `resources`, a mapping to give to the policy.
+        noise: The standard deviation of run times, as a fraction of them.
+        seed: Makes the noise repeatable.
+    """
+
+    kind = "simulated"
+
+    def __init__(self, devices: Iterable[SimulatedDevice], *, noise: float = 0.0, seed: int = 0) -> None:
+        devices = list(devices)
+        self.resources = {device.name: device for device in devices}
+        if len(self.resources) < len(devices):
+            raise ValueError(f"devices need different names, not {[device.name for device in devices]}")
+        self._noise = noise
+        self._random = random.Random(seed)
+        self._seconds = 0.0
+        self._queued: defaultdict[SimulatedDevice, deque[Job]] = defaultdict(deque)
+        self._running: defaultdict[SimulatedDevice, int] = defaultdict(int)
+        self._endings: list[tuple[float, int, SimulatedDevice, Callable[[], None]]] = []
+        self._order = itertools.count()
+        _simulators.add(self)
+
+    def place(self, policy: PolicyBase, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
+        """Like `policy.submit`, but it moves the clock while the policy refuses."""
+        nap = _FIRST_NAP_SECONDS
+        while (submission := policy.try_submit(task, *args, **kwargs)) is None:
+            if self._endings and self._endings[0][0] <= self._seconds + nap:
+                self.step()
+            elif nap < _LONGEST_NAP_SECONDS or (self._endings and self._endings[0][0] < math.inf):
+                self.advance(nap)
+                nap *= 2
+            else:
+                raise RuntimeError(f"{type(policy).__name__} refused a task for days, and no other will end")
+        return submission
+
+    def step(self) -> bool:
+        """Move the clock to the next end of a task. False if none will end."""
+        if not self._endings or self._endings[0][0] == math.inf:
+            return False
+        self._seconds, _, device, end = heapq.heappop(self._endings)
+        self._running[device] -= 1
+        end()
+        self._start_queued(device)
+        return True
+
+    def advance(self, seconds: float) -> None:
+        """Move the clock on by `seconds`."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"the clock can only advance by a finite time from 0, not {seconds!r}")
+        target = self._seconds + seconds
+        while self._endings and self._endings[0][0] <= target:
+            self.step()
+        self._seconds = target
+
+    def drain(self) -> None:
+        """Move the clock until every task has ended. Those that stalled for good then fail."""
+        while self._endings:
+            if not self.step():
+                _, order, device, end = self._endings[0]
+                self._endings[0] = self._seconds, order, device, end
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.drain()
+
+    # The back-end interface.
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, SimulatedDevice)
+
+    def submit(self, resource: SimulatedDevice, job: Job) -> None:
+        self._queued[resource].append(job)
+        self._start_queued(resource)
+
+    def concurrency(self, resource: SimulatedDevice) -> int:
+        return resource.concurrency
+
+    def identity(self, resource: SimulatedDevice) -> str:
+        return resource.identity or resource.name
+
+    def silicon(self, resource: SimulatedDevice) -> Hashable:
+        return resource.silicon
+
+    def now(self) -> float:
+        return self._seconds
+
+    def _start_queued(self, device: SimulatedDevice) -> None:
+        while self._queued[device] and self._running[device] < device.concurrency:
+            self._running[device] += 1
+            seconds, end = self._run(device, self._queued[device].popleft())
+            heapq.heappush(self._endings, (self._seconds + seconds, next(self._order), device, end))
+
+    def _run(self, device: SimulatedDevice, job: Job) -> tuple[float, Callable[[], None]]:
+        """Run the job's code now. Returns how long the device is busy, and how the job then ends."""
+        try:
+            seconds = _evaluate(device.seconds, job) * self._contention(device)
+            transfer_seconds = _evaluate(device.transfer_seconds, job)
+            result = job.run()
+        except BaseException as error:
+            return 0.0, partial(job.fail, error)
+        if self._noise:
+            seconds *= self._random.lognormvariate(-(self._noise**2) / 2, self._noise)
+        if seconds == math.inf:
+            return seconds, partial(job.fail, TimeoutError(f"the task stalled for good on {device.name!r}"))
+        # A zero, negative or NaN time is reported as it is, like a broken timer's, and takes none.
+        busy_seconds = (seconds if seconds > 0 else 0.0) + transfer_seconds
+        return busy_seconds, partial(job.finish, result, seconds, transfer_seconds=transfer_seconds)
+
+    def _contention(self, device: SimulatedDevice) -> int:
+        if device.silicon is None:
+            return 1
+        return sum(bool(count) for other, count in self._running.items() if other.silicon == device.silicon)
+
+
+def _evaluate(duration: Duration, job: Job) -> float:
+    return duration(*job.args, **job.kwargs) if callable(duration) else duration
+
+
+def _drain_all() -> None:
+    for simulator in list(_simulators):
+        simulator.drain()
+
+
+# Open policies wait for their work at exit, which would be for ever. This hook is newer, so it runs first.
+_simulators: weakref.WeakSet[Simulator] = weakref.WeakSet()
+getattr(threading, "_register_atexit", atexit.register)(_drain_all)

@@ -1,0 +1,135 @@
+"""When to run a call somewhere other than the best-known place, in order to learn."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from dselect.timing.forecast import Basis, Forecast
+from dselect.timing.model import Call
+from dselect.timing.profile import Profile
+from dselect.timing.rota import Rota
+
+# One run to disregard and one to time.
+CALIBRATION_RUNS = 2
+# After this many runs in a row without a timing, a device is only looked at on the rota's schedule.
+MOST_UNTIMED_RUNS = 3
+
+# What a run is taken to waste, in calls, on a device that has never given a timing.
+_UNTIMED_REGRET = 10.0
+# A trial must promise more than this to be worth its risk.
+_LEAST_GAIN = 0.97
+# Without `work`, a new key must recur once more before it is tried elsewhere for each such waste so far,
+_WASTED_CALLS_PER_DELAY = 10
+# up to the point where a trial costs it a quarter of its time. So keys that hardly repeat soon stop costing.
+_CALLS_PER_WASTED_CALL = 4
+
+Affordable = Callable[[Call, Forecast, Forecast], bool]
+
+
+def needs_calibration(profile: Profile) -> bool:
+    """Whether the device lacks a timing, and the runs that it has been given will not bring one."""
+    return (
+        not profile.is_timed
+        and profile.in_flight + profile.has_run < CALIBRATION_RUNS
+        and profile.untimed_streak < MOST_UNTIMED_RUNS
+    )
+
+
+def is_small(call: Call) -> bool:
+    """Whether a device that turns out to be very slow would lose little time over this call."""
+    size, recent = call.case.size, sorted(call.family.recent_sizes)
+    if size is None or not recent or size <= 2 * recent[0]:
+        return True
+    return len(recent) >= 3 and size <= recent[(len(recent) - 1) // 2]
+
+
+def _always(call: Call, rival: Forecast, best: Forecast) -> bool:
+    return True
+
+
+class Explorer:
+    def __init__(self, now: Callable[[], float], resample_seconds: float | None) -> None:
+        self._now = now
+        self._resample_seconds = resample_seconds
+
+    def pick_trial(
+        self, call: Call, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable = _always
+    ) -> Forecast | None:
+        """The rival to run `call` on instead of `best`, if any. It notes the reason on the call."""
+        family, case = call.family, call.case
+        if self._resample_seconds is not None:
+            self._resample(call, self._resample_seconds)
+        trial = self._promising(call, best, rivals, can_afford)
+        if trial is None and case.rota.calls:
+            trial = self._recheck(call, case.rota, best, rivals, can_afford)
+        if trial is None:
+            trial = self._recheck(call, family.rota, best, rivals, can_afford)
+        if trial is not None:
+            call.passed_over = best
+        return trial
+
+    def _promising(
+        self, call: Call, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable
+    ) -> Forecast | None:
+        """A rival of which too little is known to rule out that it is faster."""
+        family, case = call.family, call.case
+        to_beat = _LEAST_GAIN * best.seconds
+        for rival in rivals:
+            if rival.least_seconds >= to_beat or not rival.is_timed or rival is best:
+                continue
+            profile = family.profiles[rival.candidate.index]
+            if profile.is_on_trial or max(profile.untimed_streak, case.barren_trials) >= MOST_UNTIMED_RUNS:
+                continue
+            if case.work is None:
+                longest_delay = _CALLS_PER_WASTED_CALL * max(
+                    rival.seconds / best.seconds, len(call.forecasts)
+                )
+                delay = min(family.wasted_calls // _WASTED_CALLS_PER_DELAY, longest_delay)
+                if case.rota.calls <= delay:
+                    continue
+            if can_afford(call, rival, best):
+                call.reason = "it might be the fastest for this call, and one run will tell"
+                return rival
+        return None
+
+    def _recheck(
+        self, call: Call, rota: Rota, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable
+    ) -> Forecast | None:
+        family = call.family
+        is_time = rota.calls >= rota.next_recheck and family.rota.calls >= family.trusted_calls
+        if not is_time and not rota.owed:
+            return None
+        # For the task as a whole any call will do, so the look falls to a small one.
+        call_seconds = (rota is family.rota and family.mean_seconds) or best.seconds
+        for rival in rivals:
+            device = rival.candidate.index
+            if rival is best or family.profiles[device].is_on_trial:
+                continue
+            is_owed = device in rota.owed
+            if not is_owed and not (
+                is_time and rota.is_due(device, _regret(rival, best, call_seconds), len(call.forecasts) - 1)
+            ):
+                continue
+            if can_afford(call, rival, best):
+                call.recheck = rota
+                call.reason = "it has not been timed lately, and may have become faster"
+                return rival
+        return None
+
+    def _resample(self, call: Call, period_seconds: float) -> None:
+        """Owe every device a run of this key once a period, or of any key if they do not repeat."""
+        now = self._now()
+        is_new = call.case.rota.sampled_at is None
+        if is_new:
+            call.case.rota.sampled_at = now
+        rota = call.family.rota if is_new else call.case.rota
+        if rota.sampled_at is None:
+            rota.sampled_at = now
+        elif now - rota.sampled_at >= period_seconds:
+            rota.sampled_at = call.family.rota.sampled_at = now
+            rota.owed = frozenset(range(len(call.family.profiles)))
+
+
+def _regret(rival: Forecast, best: Forecast, call_seconds: float) -> float:
+    if rival.basis is Basis.NOTHING or not math.isfinite(rival.seconds):
+        return _UNTIMED_REGRET
+    return max(rival.seconds - best.seconds, 0.0) / call_seconds

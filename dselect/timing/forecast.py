@@ -1,0 +1,62 @@
+"""What the model expects of one call on one resource."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dselect.selection import Candidate
+
+
+class Basis(enum.Enum):
+    """What a prediction rests on, in the words of `explain()`."""
+
+    NOTHING = "not timed yet"
+    FIRST_RUN = "a guess from its first run"
+    DISTANT_CALLS = "a guess from very different calls"
+    SIMILAR_CALLS = "from similar calls"
+    SAME_CALLS = "measured"
+
+
+@dataclass(slots=True)
+class Forecast:
+    """Not frozen, because one is made per resource and decision, and frozen classes are slow to make."""
+
+    candidate: Candidate
+    basis: Basis
+    seconds: float  # Transfer and run time; infinite if nothing is known.
+    least_seconds: float  # What a trial might reveal, at best.
+    transfer_seconds: float = 0.0
+    wait_seconds: float = 0.0
+
+    @property
+    def is_timed(self) -> bool:
+        return self.basis is not Basis.NOTHING and self.basis is not Basis.FIRST_RUN
+
+    @property
+    def is_guess(self) -> bool:
+        return self.basis is not Basis.SAME_CALLS and self.basis is not Basis.SIMILAR_CALLS
+
+    @property
+    def finish_seconds(self) -> float:
+        return self.wait_seconds + self.seconds
+
+
+def describe(forecasts: Sequence[Forecast], chosen: Forecast, reason: str) -> str:
+    """The text of `explain()`: why the winner won, then one line per candidate."""
+    lines = [f"{chosen.candidate.name!r} was chosen because {reason}."]
+    for each in forecasts:
+        run = each.basis.value
+        if math.isfinite(each.seconds):
+            run = f"predicted {_duration(each.seconds - each.transfer_seconds)} ({run})"
+        transfer = f", transfer {_duration(each.transfer_seconds)}" if each.transfer_seconds else ""
+        lines.append(f"  {each.candidate.name!r}: {run}{transfer}, backlog {_duration(each.wait_seconds)}")
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    if seconds >= 1e-3 or not seconds:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} us"

@@ -1,0 +1,66 @@
+"""When a device that is not being used deserves another look."""
+
+import math
+from dataclasses import dataclass
+
+# In the long run, second looks cost this share of the time that the work itself takes.
+RECHECK_BUDGET = 0.02
+# Fresh bad news may be a passing spike, so it is checked after this many calls, then at doubling gaps.
+FIRST_RECHECK_CALLS = 32
+# However many devices there are, at most one call in this many is a second look.
+RECHECK_SPACING_CALLS = 16
+
+# A look that wastes more calls' time than this waits longer than FIRST_RECHECK_CALLS even the first time.
+_CHEAP_REGRET = 10.0
+_MOST_DOUBLINGS = 30
+
+
+@dataclass(slots=True)
+class _Visit:
+    call: int = 0
+    doublings: int = 0
+
+
+class Rota:
+    """Counts calls rather than seconds, so that its cost is a share of the work and it needs no clock."""
+
+    __slots__ = ("_visits", "calls", "next_recheck", "owed", "sampled_at")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.next_recheck = FIRST_RECHECK_CALLS
+        self.owed: frozenset[int] = frozenset()  # The devices to look at next, whatever the schedule says.
+        self.sampled_at: float | None = None  # For `resample_seconds`.
+        self._visits: dict[int, _Visit] = {}
+
+    def count_call(self, device: int) -> None:
+        self.calls += 1
+        self._visit(device).call = self.calls
+        if device in self.owed:
+            self.owed -= {device}
+
+    def is_due(self, device: int, regret: float, rivals: int) -> bool:
+        """`regret` is the time that the look is expected to waste, in calls."""
+        visit = self._visits.get(device) or _NEVER
+        absence = self.calls - visit.call
+        if absence < FIRST_RECHECK_CALLS:
+            return False
+        while_fresh = FIRST_RECHECK_CALLS * math.sqrt(max(regret / _CHEAP_REGRET, 1)) * 2.0**visit.doublings
+        return absence >= min(while_fresh, regret * rivals / RECHECK_BUDGET)
+
+    def count_recheck(self, device: int) -> None:
+        visit = self._visit(device)
+        visit.doublings = min(visit.doublings + 1, _MOST_DOUBLINGS)
+        self.next_recheck = self.calls + RECHECK_SPACING_CALLS
+
+    def note_change(self, device: int) -> None:
+        self._visit(device).doublings = 0
+
+    def _visit(self, device: int) -> _Visit:
+        visit = self._visits.get(device)
+        if visit is None:
+            visit = self._visits[device] = _Visit()
+        return visit
+
+
+_NEVER = _Visit()

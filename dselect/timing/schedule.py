@@ -1,0 +1,141 @@
+"""The work in flight on all resources, and what it means for one more task."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from dselect.selection import Candidate
+from dselect.timing.backlog import Backlog, ReportClock
+from dselect.timing.burst import Burst
+from dselect.timing.forecast import Basis, Forecast
+from dselect.timing.model import Call
+
+# How long a large task waits for a first timing, before it goes to a resource of which nothing is known.
+BLIND_WAIT_SECONDS = 0.25
+# A resource that has run this much longer than planned has stalled, and no longer keeps its siblings waiting.
+STALLED_LATENESS = 8.0
+STALLED_SECONDS = 2.0
+
+# Moving to a sibling means draining the processor first, which a smaller gain would not repay.
+_SIBLING_HANDICAP = 1.1
+# A guess from very different calls is pessimistic: a trial is taken to waste at most this many calls' time.
+_GUESSED_REGRET = 4.0
+_LEAST_GRACE_SECONDS = 1e-9
+
+_by_seconds = attrgetter("seconds")
+
+
+class Schedule:
+    def __init__(self, candidates: Sequence[Candidate], now: Callable[[], float]) -> None:
+        self._clock = ReportClock(now)
+        self._burst = Burst(len(candidates))
+        self._backlogs = [Backlog(candidate) for candidate in candidates]
+        processors = defaultdict(list)
+        for candidate in candidates:
+            processors[candidate.silicon].append(candidate)
+        self._siblings = [[s for s in processors[c.silicon] if s is not c] for c in candidates]
+        self._heard_at = [0.0] * len(candidates)
+        self._held: set[Candidate] = set()  # Those whose processor a sibling is using.
+
+    @property
+    def in_flight(self) -> int:
+        return self._burst.in_flight
+
+    def add_backlogs(self, forecasts: Sequence[Forecast]) -> None:
+        """Bring the schedule up to now, and note in each forecast what the call would wait for."""
+        self._held.clear()
+        if not self._burst.in_flight:
+            return
+        now, grace = self._clock.read(), self._burst.mean_seconds + _LEAST_GRACE_SECONDS
+        for each in forecasts:
+            device = each.candidate.index
+            each.wait_seconds, lateness = self._backlogs[device].outlook(now, grace)
+            if lateness > 1 and each.is_timed:
+                each.wait_seconds += (lateness - 1) * each.seconds
+            for sibling in self._siblings[device]:
+                if sibling.in_flight:
+                    wait, lateness = self._backlogs[sibling.index].outlook(now, grace, alone=True)
+                    if lateness < STALLED_LATENESS or now - self._heard_at[sibling.index] < STALLED_SECONDS:
+                        each.wait_seconds += wait
+                        self._held.add(each.candidate)
+
+    def is_free(self, candidate: Candidate) -> bool:
+        """Whether a task would start there at once, and slow nothing else."""
+        return candidate.in_flight < candidate.concurrency and candidate not in self._held
+
+    def cheapest(self, forecasts: Sequence[Forecast]) -> Forecast:
+        if not self._burst.in_flight:
+            return min(forecasts, key=_by_seconds)
+        if self._held:
+            forecasts = self._one_per_processor(forecasts)
+        costs = self._burst.costs(forecasts, self._clock.seconds)
+        return forecasts[costs.index(min(costs))]
+
+    def has_room(self, call: Call, forecast: Forecast) -> bool:
+        """Whether enough is known to commit to `forecast` now."""
+        candidate = forecast.candidate
+        if candidate in self._held:
+            return False
+        rounds = candidate.in_flight // candidate.concurrency
+        if rounds <= 1:  # One task behind each running one hides the time that `submit` takes to wake.
+            return True
+        is_proven = rounds <= call.family.profile_of(forecast).timings
+        return is_proven and forecast.wait_seconds <= self._burst.horizon_seconds(self._clock.seconds)
+
+    def is_within_slack(self, second: Forecast, best: Forecast) -> bool:
+        return second.finish_seconds - best.finish_seconds <= self._burst.slack_seconds(self._clock.seconds)
+
+    def can_afford(self, call: Call, rival: Forecast, best: Forecast) -> bool:
+        """Whether a trial on `rival` risks little, beside the time that the work has taken so far."""
+        regret = rival.finish_seconds - best.finish_seconds
+        is_guess = rival.basis is Basis.DISTANT_CALLS or regret == math.inf
+        if is_guess:
+            regret = min(regret, _GUESSED_REGRET * best.seconds)
+        if self._burst.in_flight:
+            return regret <= self._burst.slack_seconds(self._clock.seconds)
+        return not is_guess or 2 * regret <= call.family.spent_seconds
+
+    def has_waited_enough(self, forecasts: Sequence[Forecast]) -> bool:
+        """Whether no first timing is on its way from these resources, or none has come for too long."""
+        heard = [self._heard_at[each.candidate.index] for each in forecasts if each.candidate.in_flight]
+        return not heard or self._clock.seconds - min(heard) >= BLIND_WAIT_SECONDS
+
+    def begin(self, call: Call, candidate: Candidate) -> None:
+        now = self._clock.read()
+        if candidate.in_flight == 1:
+            self._heard_at[candidate.index] = now
+        if self._burst.in_flight:
+            self._burst.note_speeds(call.forecasts)
+        self._burst.begin(now)
+        assert call.forecast is not None
+        seconds = call.forecast.seconds
+        call.planned_seconds = seconds if seconds < math.inf else self._burst.mean_seconds
+        self._backlogs[candidate.index].add(call, now)
+
+    def end(self, call: Call, candidate: Candidate, has_changed: bool) -> None:
+        if call.took_seconds is not None:
+            self._clock.hear_of(call.started_at + call.took_seconds)
+        self._heard_at[candidate.index] = now = self._clock.seconds
+        self._burst.end(call.planned_seconds, call.took_seconds)
+        backlog = self._backlogs[candidate.index]
+        backlog.remove(call, now)
+        if has_changed and candidate.in_flight:
+            backlog.replan(_replanned_seconds)
+
+    def _one_per_processor(self, forecasts: Sequence[Forecast]) -> list[Forecast]:
+        """Siblings share one backlog, so only the fastest of them can be the best choice."""
+
+        def seconds(each: Forecast) -> float:
+            return each.seconds * (_SIBLING_HANDICAP if each.candidate in self._held else 1.0)
+
+        fastest: dict[int, Forecast] = {}
+        for each in sorted(forecasts, key=seconds):
+            fastest.setdefault(each.candidate.silicon, each)
+        return list(fastest.values())
+
+
+def _replanned_seconds(call: Call) -> float:
+    assert call.forecast is not None
+    _, seconds, _ = call.family.profile_of(call.forecast).predict(call.case)
+    return seconds + call.forecast.transfer_seconds if seconds < math.inf else call.planned_seconds

@@ -1,0 +1,118 @@
+"""What the two learning policies share: the run-time model, its reports, its store and `explain()`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal
+
+from dselect.backend import BackendBase
+from dselect.policy import Deferred, PolicyBase, Runnable
+from dselect.roster import Capacity, Resources
+from dselect.selection import Candidate, Outcome, Report, Request
+from dselect.timing.exploration import Explorer
+from dselect.timing.forecast import Forecast, describe
+from dselect.timing.model import Call, Model
+
+if TYPE_CHECKING:
+    from dselect.timing.archive import Archive
+
+# Looking up an enum member is slow enough to show in an empty task's round trip.
+_SUBMISSION, _COMPLETION = Report.SUBMISSION, Report.COMPLETION
+
+
+class LearningPolicy(PolicyBase):
+    """A subclass writes `_choose`, from one forecast per resource.
+
+    Args:
+        store: A file in which timings of named tasks outlive the process; `True` for the user's cache folder.
+        resample_seconds: Time every resource again this often, besides the second looks that it gets anyway.
+    """
+
+    reports = Report.SUBMISSION | Report.COMPLETION | Report.TIME
+
+    def __init__(
+        self,
+        resources: Resources | Deferred | None = None,
+        *,
+        adapter: Callable[[Any], Any] | None = None,
+        backend: BackendBase | Sequence[BackendBase] | None = None,
+        capacity: Capacity = None,
+        submit_timeout: float | None = None,
+        store: str | os.PathLike[str] | bool | None = None,
+        resample_seconds: float | None = None,
+    ) -> None:
+        if resample_seconds is not None and not (isinstance(resample_seconds, Real) and resample_seconds > 0):
+            raise ValueError(f"resample_seconds must be seconds above 0, or None, not {resample_seconds!r}")
+        if not isinstance(store, str | os.PathLike | bool | None):
+            raise TypeError(f"store must be a path, or True for the user's cache folder, not {store!r}")
+        self._store: str | os.PathLike[str] | Literal[True] | None = None if store is False else store
+        self._resample_seconds = resample_seconds
+        self._archive: Archive | None = None
+        super().__init__(
+            resources, adapter=adapter, backend=backend, capacity=capacity, submit_timeout=submit_timeout
+        )
+
+    def initialize_impl(self) -> None:
+        if self._store is not None:
+            from dselect.timing.archive import Archive
+
+            self._archive = Archive(self._store, self.candidates)
+        self._model = Model(len(self.candidates), self._archive)
+        self._explorer = Explorer(self.now, self._resample_seconds)
+
+    def try_select_impl(self, request: Request) -> Candidate | None:
+        call: Call = request.memo or self._model.look_up(request)
+        request.memo = call
+        chosen = self._choose(call, request)
+        if chosen is None:
+            return None
+        call.forecast = chosen
+        request.explanation = partial(describe, call.forecasts, chosen, call.reason)
+        return chosen.candidate
+
+    def report_impl(self, report: Outcome) -> None:
+        # COMPLETION carries the time too; TIME is declared so that only resources with a clock take part.
+        if report.kind is _SUBMISSION:
+            self._begin(report.request.memo, report)
+        elif report.kind is _COMPLETION:
+            self._end(report.request.memo, report)
+
+    def close_impl(self) -> None:
+        if self._archive is not None:
+            self._archive.close()
+
+    def _choose(self, call: Call, request: Request) -> Forecast | None:
+        """Set `call.forecasts` and `call.reason`, and return one of the former, or `None` to refuse."""
+        raise NotImplementedError
+
+    def _forecasts(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
+        return self._model.forecast(call, request, candidates)
+
+    def _begin(self, call: Call, report: Outcome) -> None:
+        candidate, request = report.candidate, report.request
+        if call.forecast is None:  # Refused, but placed by the core because the caller cannot wait.
+            [call.forecast] = self._forecasts(call, request, [candidate])
+        if call.forecast.seconds < math.inf:
+            request.predicted_seconds = call.forecast.seconds
+        self._model.begin(call, candidate.index)
+
+    def _end(self, call: Call, report: Outcome) -> None:
+        self._model.end(call, report)
+
+    def _forecast(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Forecast]:
+        """What this call would take on each resource that could run it now. It places nothing."""
+        with self._preview(task, args, kwargs) as request:
+            return self._forecasts(self._model.look_up(request), request, request.candidates)
+
+    @contextmanager
+    def _preview(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Request]:
+        base: Any = self
+        request, dispatcher = base._PolicyBase__request(task, args, kwargs), base._PolicyBase__dispatcher
+        with dispatcher.lock:
+            request.candidates = dispatcher._awake(request)
+            yield request
