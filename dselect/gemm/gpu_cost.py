@@ -81,7 +81,7 @@ def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
 
 
 def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
-    """The 32-bit registers that a thread needs. `benchmarks/gpu_resources.py` checks this against compilers."""
+    """The 32-bit registers that a thread needs. `benchmarks/gpu_resources.py` checks this estimate."""
     words = desc.accumulator_bytes // 4
     accumulators = layout.tile_m * layout.tile_n
     fragments = 2 * (layout.tile_m + layout.tile_n)

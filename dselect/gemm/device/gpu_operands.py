@@ -1,0 +1,155 @@
+"""Puts operands and masks in the forms that the GPU kernel reads."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from dselect.gemm.config import MAX_SIZE, GemmConfig
+from dselect.gemm.device import gpu_source, programs
+from dselect.gemm.device.memory import Array, DeviceArray, geometry
+from dselect.gemm.device.staging import StagedSession
+from dselect.gemm.product import Mask, Product
+from dselect.gemm.residency import Resident
+
+
+def blocks(length: int, block: int) -> int:
+    """How many blocks cover `length`."""
+    return -(-length // block)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An operand as kernels/gpu_pack.cl leaves it. Offsets and strides count elements."""
+
+    buffer: cl.Buffer
+    batch_stride: int
+    padded_depth: int
+    offset: int = 0
+
+    def starting_at(self, batch: int, line: int = 0) -> "Packed":
+        """The rest of it, from a line that begins a block."""
+        return replace(self, offset=self.offset + batch * self.batch_stride + line * self.padded_depth)
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [self.buffer, np.int64(self.offset), np.int64(self.batch_stride)]
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """`a`, or `b` transposed, so that both are (batch, lines, k)."""
+
+    array: Array
+    block: int
+    block_k: int
+    resident: Resident | None
+    mask: Mask | None = None
+    mask_block: int = 1
+    gated: bool = False
+
+    @classmethod
+    def a(cls, product: Product, config: GemmConfig) -> "Operand":
+        mask = product.a_mask, product.mask_block
+        return cls(product.a, config.block_m, config.block_k, product.a_resident, *mask)
+
+    @classmethod
+    def b(cls, product: Product, config: GemmConfig) -> "Operand":
+        return cls(product.b.mT, config.block_n, config.block_k, product.b_resident, gated=product.gated)
+
+    @property
+    def padded_shape(self) -> tuple[int, int, int]:
+        """Its shape once packed. A matrix that the whole batch shares is packed once."""
+        batch, lines, depth = self.array.shape
+        return (
+            batch if self.array.strides[0] else 1,
+            blocks(lines, self.block) * self.block,
+            blocks(depth, self.block_k) * self.block_k,
+        )
+
+    @property
+    def packed_bytes(self) -> int:
+        batch, lines, depth = self.padded_shape
+        return batch * lines * depth * max(4, self.array.itemsize)
+
+    def pack(self, session: StagedSession) -> Packed:
+        """Enqueue whatever it takes to have this operand packed on the session's device."""
+        if self.resident is None:
+            return self._pack(session, session.read(self.array), session.scratch(self.packed_bytes))
+        layout = geometry(self.array if self.array.strides[0] else self.array[:1])
+        if self.mask is not None:  # Masks change from call to call, so only the upload can be kept.
+            uploaded = self.resident.on_device(
+                session.queue, layout, lambda: self._upload_to_keep(session.queue)
+            )
+            return self._pack(session, uploaded, session.scratch(self.packed_bytes))
+        key = layout, self.block, self.padded_shape, self.gated
+        return self.resident.on_device(session.queue, key, lambda: self._pack_to_keep(session.queue))
+
+    def _upload_to_keep(self, queue: cl.CommandQueue) -> tuple[DeviceArray, int]:
+        with StagedSession(queue, queue) as session:
+            uploaded = session.read(self.array)
+            session.keep(uploaded.buffer)
+        return uploaded, uploaded.buffer.size
+
+    def _pack_to_keep(self, queue: cl.CommandQueue) -> tuple[Packed, int]:
+        buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, self.packed_bytes)
+        with StagedSession(queue, queue) as session:
+            return self._pack(session, session.read(self.array), buffer), self.packed_bytes
+
+    def _pack(self, session: StagedSession, uploaded: DeviceArray, buffer: cl.Buffer) -> Packed:
+        batch, lines, depth = self.padded_shape
+        groups = batch * blocks(lines, gpu_source.PATCH) * blocks(depth, gpu_source.PATCH)
+        session.launch(
+            programs.kernel(session.queue, gpu_source.pack_source(self.array.itemsize), "pack"),
+            (groups * gpu_source.HELPER_THREADS,),
+            (gpu_source.HELPER_THREADS,),
+            *uploaded.arguments,
+            *map(np.uint32, self.array.shape[1:]),
+            *mask_arguments(session, self.mask, self.mask_block),
+            np.uint32(self.gated),
+            buffer,
+            *map(np.uint32, (self.block, lines, depth)),
+        )
+        return Packed(buffer, lines * depth if batch > 1 else 0, depth)
+
+
+def mask_arguments(session: StagedSession, mask: Mask | None, mask_block: int) -> list[Any]:
+    if mask is None:
+        return [None, np.uint32(1), np.uint32(0)]
+    buffer = session.read(mask.copy(order="C")).buffer
+    return [buffer, np.uint32(min(mask_block, MAX_SIZE)), np.uint32(mask.shape[1])]
+
+
+def schedule(product: Product, config: GemmConfig) -> Array:
+    """The k-tiles that each block of the product needs, in the form that kernels/gpu_gemm.cl describes."""
+    rows = _first_and_last(product.m, config.block_m)
+    columns = _first_and_last(product.n, config.block_n) // (2 if product.gated else 1)
+    k_tiles = _first_and_last(product.k, config.block_k)
+    if product.a_mask is None:
+        needed = np.ones((1, k_tiles.shape[1]), bool)  # One list serves all rows of blocks.
+    else:
+        needed = _any_live(product.a_mask, product.mask_block, rows, k_tiles)
+
+    counts = needed.sum(axis=1, keepdims=True)
+    pairs = np.empty((rows.shape[1], columns.shape[1], 2), np.int32)
+    pairs[..., 0] = pairs.size + counts.cumsum(axis=0) - counts
+    pairs[..., 1] = counts
+    if product.out_mask is not None:
+        pairs[..., 1] *= _any_live(product.out_mask, product.mask_block, rows, columns)
+    return np.concatenate([pairs.ravel(), needed.nonzero()[1]], dtype=np.int32)
+
+
+def _first_and_last(length: int, tile: int) -> Array:
+    """The first index of each tile, above the last."""
+    first = np.arange(0, length, tile)
+    return np.array([first, np.minimum(first + tile, length) - 1])
+
+
+def _any_live(mask: Mask, mask_block: int, rows: Array, columns: Array) -> Mask:
+    """Whether each tile touches a live block. The two grids need not line up."""
+    for tiles in rows, columns:
+        first, last = tiles // min(mask_block, MAX_SIZE)
+        live_so_far = mask.cumsum(axis=0, dtype=np.int32)
+        mask = (mask[first] | (live_so_far[last] > live_so_far[first])).T
+    return mask

@@ -1,0 +1,57 @@
+// Who computes what. Three levels of tile nest in each other:
+//
+//   block    BLOCK_M x BLOCK_N                         one work-group: a grid of waves, WAVES_N across
+//   wave     (LANES_M * TILE_M) x (LANES_N * TILE_N)   LANES_M x LANES_N threads that run in step
+//   thread   TILE_M x TILE_N                           sums in registers
+//
+// A thread's rows come in runs of RUN_M, one vector load each, and its wave's lanes take the runs in turn:
+//
+//   rows of a wave's tile:   | lane 0 | lane 1 | lane 2 | lane 3 | lane 0 | lane 1 | lane 2 | lane 3 |
+//
+// So one load instruction reads consecutive addresses, with no bank conflict. Columns go the same way.
+
+#define THREADS (BLOCK_M / TILE_M * (BLOCK_N / TILE_N))
+#define LANES (LANES_M * LANES_N)
+#define WAVES_N (BLOCK_N / (LANES_N * TILE_N))
+
+// On a GPU an array stays in registers only if every index is a constant. A processor's driver turns
+// the threads themselves into loops, and there unrolling only makes the build slow.
+#if UNROLL_LOOPS
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("unroll 1")
+#endif
+
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define VECTOR(width) JOIN(REAL, width)
+typedef real VECTOR(1);
+
+// Where the multiplication reads its tiles from.
+#if STAGES
+#define TILE_SPACE __local
+#else
+#define TILE_SPACE __global
+#endif
+
+// One k-tile of each operand: BLOCK_K x BLOCK_M of a, and BLOCK_K x BLOCK_N of b.
+typedef struct {
+    TILE_SPACE const real *a, *b;
+} Tiles;
+
+// The first row and column of this thread, within the block.
+INLINE uint first_row(void)
+{
+    const uint wave = (uint)get_local_id(0) / LANES, lane = (uint)get_local_id(0) % LANES;
+    return wave / WAVES_N * (LANES_M * TILE_M) + lane / LANES_N * RUN_M;
+}
+
+INLINE uint first_column(void)
+{
+    const uint wave = (uint)get_local_id(0) / LANES, lane = (uint)get_local_id(0) % LANES;
+    return wave % WAVES_N * (LANES_N * TILE_N) + lane % LANES_N * RUN_N;
+}
+
+// How far its i-th row and j-th column lie from those.
+#define ROW_STEP(i) ((i) / RUN_M * (LANES_M * RUN_M) + (i) % RUN_M)
+#define COLUMN_STEP(j) ((j) / RUN_N * (LANES_N * RUN_N) + (j) % RUN_N)
