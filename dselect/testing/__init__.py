@@ -1,5 +1,7 @@
 """For authors of policies and back ends."""
 
+from dselect.testing.conformance_backend import check_backend
+from dselect.testing.conformance_policy import check_policy
 from dselect.testing.simulation import SimulatedDevice, Simulator
 
-__all__ = ["SimulatedDevice", "Simulator"]
+__all__ = ["SimulatedDevice", "Simulator", "check_backend", "check_policy"]

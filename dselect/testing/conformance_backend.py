@@ -1,0 +1,175 @@
+"""The conformance suite for back ends. It runs small real jobs on a resource that the author supplies."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from dselect.backend import BackendBase
+from dselect.policy import PolicyBase
+from dselect.selection import Candidate, Outcome, Report, Request
+from dselect.submission import Submission
+from dselect.task import Task
+from dselect.testing.conformance import checking, closing, require, require_settled
+
+# If times included waiting, this many jobs in a row would add up to 3.5 times the time that passed.
+QUEUE_DEPTH = 6
+NAP_SECONDS = 0.01
+
+
+def check_backend(backend: BackendBase, resource: Any, *, timeout_seconds: float = 30.0) -> None:
+    """Puts a back end through the contract of `BackendBase`, and raises AssertionError at the first breach.
+
+    Args:
+        backend: An instance of the back end.
+        resource: One resource that it drives. It is left open.
+        timeout_seconds: How long one small job may take.
+    """
+    with checking(backend, "describes its resource"):
+        _describes_its_resource(backend, resource)
+    for check in _CHECKS:
+        trial = _Trial(backend, resource, timeout_seconds)
+        with checking(backend, check.__name__.lstrip("_")), closing(trial.policy, trial.submissions):
+            check(trial)
+            trial.finish()
+
+
+class _TimedPolicy(PolicyBase):
+    """Takes the one resource, and keeps its TIME reports."""
+
+    def initialize_impl(self) -> None:
+        [only] = self.candidates
+        self.reports = only.backend.reports(only.target) & Report.TIME
+        self.timings: list[float] = []
+
+    def try_select_impl(self, request: Request) -> Candidate:
+        return request.candidates[0]
+
+    def report_impl(self, report: Outcome) -> None:
+        self.timings.append(math.nan if report.seconds is None else report.seconds)
+
+
+class _Trial:
+    def __init__(self, backend: BackendBase, resource: Any, timeout_seconds: float) -> None:
+        self.policy = _TimedPolicy([resource], backend=backend)
+        self.resource = resource
+        self.submissions: list[Submission[Any]] = []
+        self._kind = backend.kind_of(resource)
+        self._timeout_seconds = timeout_seconds
+
+    def forms(self, function: Callable[..., Any]) -> list[Any]:
+        """The function as a launcher and, where the back end has a kind, as a task."""
+        tasks = [Task("conformance").extend(**{self._kind: function})] if self._kind else []
+        return [function, *tasks]
+
+    def submit(self, task: Any, *args: Any, **kwargs: Any) -> Submission[Any]:
+        submission = self.policy.submit(task, *args, **kwargs)
+        self.submissions.append(submission)
+        return submission
+
+    def ended(self, submission: Submission[Any]) -> Submission[Any]:
+        require(
+            submission.wait(self._timeout_seconds),
+            f"a job did not end in {self._timeout_seconds:g} s: always call job.finish or job.fail",
+        )
+        return submission
+
+    def finish(self) -> None:
+        """What must hold after every check: the resource still works, and the counts add up."""
+        self.submit(self.forms(_pair)[-1], 0, second=0)
+        for submission in self.submissions:
+            self.ended(submission)
+        self.submissions[-1].result()
+        require_settled(self.policy, len(self.submissions))
+
+
+# Jobs are module-level functions, so that they can go to another process. Most get the resource first.
+
+
+def _pair(*args: Any, second: Any) -> tuple[Any, Any]:
+    return args[-1], second
+
+
+def _nap(*_: Any) -> None:
+    time.sleep(NAP_SECONDS)
+
+
+def _raise(*_: Any) -> None:
+    raise LookupError("a staged error")
+
+
+def _describes_its_resource(backend: BackendBase, resource: Any) -> None:
+    require(backend.accepts(resource), f"accepts({resource!r}) is false")
+    for stranger in (None, 0, "text", [], object()):
+        backend.accepts(stranger)  # It is asked about every resource of a policy, and must not raise.
+    reports, concurrency = backend.reports(resource), backend.concurrency(resource)
+    require(isinstance(reports, Report), f"reports() gave {reports!r}, not Report flags")
+    require(concurrency >= 1, f"concurrency() gave {concurrency!r}, not 1 or more")
+    identity = backend.identity(resource)
+    require(isinstance(identity, str), f"identity() gave {identity!r}, not text")
+    require(
+        identity == backend.identity(resource), "identity() changes, so stored timings would never be found"
+    )
+    address = f"{id(resource):x}"
+    require(
+        address not in identity, "identity() holds an address, so the next run would not find its timings"
+    )
+
+
+def _delivers_results(trial: _Trial) -> None:
+    for task in trial.forms(_pair):
+        result = trial.ended(trial.submit(task, "first", second=2)).result()
+        require(
+            result == ("first", 2), f"the result was {result!r}: pass what job.run() returns to job.finish"
+        )
+
+
+def _runs_each_job_once_on_its_resource(trial: _Trial) -> None:
+    seen: list[Any] = []
+    trial.ended(trial.submit(lambda resource: seen.append(resource))).result()
+    require(len(seen) == 1 and seen[0] is trial.resource, f"one launcher was called with each of {seen!r}")
+
+
+def _delivers_errors(trial: _Trial) -> None:
+    for task in trial.forms(_raise):
+        error = trial.ended(trial.submit(task)).exception()
+        require(
+            type(error) is LookupError,
+            f"a job raised LookupError, but its submission has {error!r}: pass the error itself to job.fail",
+        )
+
+
+def _keeps_the_jobs_of_several_threads_apart(trial: _Trial) -> None:
+    for task in trial.forms(_pair):
+        with ThreadPoolExecutor(4) as callers:
+            placed = [callers.submit(trial.submit, task, number, second=None) for number in range(16)]
+        for number, submission in enumerate(placed):
+            result = trial.ended(submission.result()).result()
+            require(result == (number, None), f"job {number} was given the result {result!r}")
+
+
+def _times_jobs_without_their_wait(trial: _Trial) -> None:
+    task = trial.forms(_nap)[-1]
+    if not trial.policy.reports or task is _nap:  # Launchers may run side by side, on their callers' threads.
+        return
+    concurrency = trial.policy.candidates[0].concurrency
+    started = trial.policy.now()
+    for submission in [trial.submit(task) for _ in range(QUEUE_DEPTH * concurrency)]:
+        trial.ended(submission).result()
+    elapsed, timings = trial.policy.now() - started, trial.policy.timings
+    require(all(0 < seconds < math.inf for seconds in timings), f"it timed jobs that sleep at {timings} s")
+    require(
+        sum(timings) <= 1.5 * elapsed * concurrency,
+        f"jobs that took {elapsed:.3g} s, {concurrency} at a time, were timed at {sum(timings):.3g} s: "
+        "give seconds, leave out waiting behind other jobs, and check concurrency()",
+    )
+
+
+_CHECKS = (
+    _delivers_results,
+    _runs_each_job_once_on_its_resource,
+    _delivers_errors,
+    _keeps_the_jobs_of_several_threads_apart,
+    _times_jobs_without_their_wait,
+)
