@@ -8,6 +8,7 @@ shown only those that survive.
 import atexit
 import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
@@ -22,6 +23,8 @@ from pathlib import Path
 import pyopencl as cl
 
 from dselect.backends import probe
+
+logger = logging.getLogger("dselect")
 
 # A cold compiler on a busy machine needs a few seconds. A driver that takes this long twice has hung.
 PROBE_TIMEOUT_SECONDS = 20.0
@@ -90,10 +93,10 @@ def _load(found: _Rehearsal, *, probe_others: bool) -> list[Probed]:
         probed.append(
             Probed(f"{platform.name} ({' '.join(platform.version.split()[:4])})", platform, device, fault)
         )
-    too_late = (
-        "works, but OpenCL was started without it: call dselect.discover() before any other OpenCL call"
-    )
-    probed += [Probed(key.partition("|")[0], None, None, fault or too_late) for key, fault in unseen.items()]
+    for driver in {key.partition("|")[0] for key, fault in unseen.items() if fault is None}:
+        logger.warning(
+            "the driver %r works, but OpenCL was started without it: call dselect.discover() first", driver
+        )
     probed += [Probed(library, None, None, fault) for library, fault in found.libraries.items() if fault]
     return probed
 

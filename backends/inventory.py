@@ -107,13 +107,11 @@ def _preference(probed: Probed) -> tuple[int, list[int]]:
     return int(bool(re.search("pocl|rusticl|clover", probed.driver.lower()))), []
 
 
-def _remedy(fault: str) -> str | None:
+def _remedy(fault: str) -> str:
     if "unknown target CPU" in fault:
         return "this PoCL is older than the processor: install the system's PoCL, or dselect's [intel] extra"
     if "offers no device" in fault:
         return (
             "check that its hardware is present and that this user may open it (on Linux, the render group)"
         )
-    if "dselect.discover()" in fault:
-        return None
     return "update or reinstall this driver, or remove it and its .icd file"

@@ -26,7 +26,7 @@ PROJECT = tomllib.loads(PYPROJECT)["project"]
 
 # The extras that hold a CPU driver, in the order tried.
 DRIVERS = {
-    "pocl": "PoCL (about 150 MB)",
+    "pocl": "PoCL",
     "intel": "Intel's CPU runtime (about 800 MB, under Intel's licence)",
 }
 
@@ -69,9 +69,7 @@ class Environment:
     def has_opencl(self) -> bool:
         command = [self.python, "-m", "dselect", "devices", "--json"]
         unrestricted = {**os.environ, "DSELECT_DEVICES": ""}
-        found = json.loads(
-            subprocess.run(command, env=unrestricted, stdout=subprocess.PIPE, check=True).stdout
-        )
+        found = json.loads(subprocess.check_output(command, env=unrestricted))
         return any(device["kind"] == "opencl" for device in found["devices"])
 
     def ensure_driver(self) -> None:
@@ -88,11 +86,19 @@ class Environment:
             if not self.pip("install", *requirements):
                 continue
             if self.has_opencl():
+                self.register_intel()
                 return
             say("that driver does not work on this machine: removing it")
             self.pip("uninstall", "--yes", *(re.split(r"[^\w-]", line)[0] for line in requirements))
             failed.touch()
         say("going on without OpenCL; docs/drivers.md says how to get a driver")
+
+    def register_intel(self) -> None:
+        """dselect finds Intel's runtime by itself. This shows it to plain PyOpenCL programs too."""
+        library = self.folder / "lib" / "libintelocl.so"
+        if library.exists():
+            for drivers in self.folder.glob("lib/*/site-packages/pyopencl/.libs"):
+                (drivers / "intel.icd").write_text(f"{library}\n")
 
 
 def lower_bounds() -> list[str]:

@@ -40,7 +40,11 @@ def compile_driver(tmp_path):
         pytest.skip("needs a C compiler")
 
     def compile_driver(on_load):
-        source = f"#include <signal.h>\n#include <unistd.h>\n__attribute__((constructor)) void f(void) {{{on_load};}}"
+        source = f"""
+            #include <signal.h>
+            #include <unistd.h>
+            __attribute__((constructor)) void on_load(void) {{ {on_load}; }}
+        """
         library = tmp_path / "libbad.so"
         subprocess.run(
             ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True
