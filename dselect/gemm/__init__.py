@@ -1,1 +1,39 @@
-"""Matrix products on whichever device is fastest."""
+"""Matrix products on whichever device is fastest: fused, block-sparse, in half precision, or split.
+
+Importing this package starts no driver. Every module in it is private.
+"""
+
+from dselect.gemm.config import (
+    ArchSpec,
+    GemmConfig,
+    GemmDesc,
+    LaunchConfig,
+    Layout,
+    LayoutInfo,
+    PipelineConfig,
+    StorageConfig,
+)
+from dselect.gemm.dispatch import matmul
+from dselect.gemm.heuristic import get_best_config
+from dselect.gemm.limits import hardware
+from dselect.gemm.occupancy import calculate_occupancy, optimize_workgroup_size
+from dselect.gemm.residency import resident
+from dselect.gemm.task import gemm
+
+__all__ = [
+    "ArchSpec",
+    "GemmConfig",
+    "GemmDesc",
+    "LaunchConfig",
+    "Layout",
+    "LayoutInfo",
+    "PipelineConfig",
+    "StorageConfig",
+    "calculate_occupancy",
+    "gemm",
+    "get_best_config",
+    "hardware",
+    "matmul",
+    "optimize_workgroup_size",
+    "resident",
+]

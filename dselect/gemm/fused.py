@@ -9,9 +9,9 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from dselect.gemm.views import Array
+
 Upload = Callable[[Array], tuple[Any, int, tuple[int, ...]]]
 
 
@@ -114,7 +114,7 @@ class Fused:
         """The same program on other views of its arrays."""
         return replace(self, values=tuple(view(v) if isinstance(v, np.ndarray) else v for v in self.values))
 
-    def evaluate(self, z: Array) -> Array:
+    def __call__(self, z: Array) -> Array:
         """Run the program in NumPy. The result may be `z` itself, or a view of it."""
         half = z.shape[-1] // 2
         inputs = {"z": z[..., :half], "z2": z[..., half:]} if self.gated else {"z": z}
@@ -163,8 +163,8 @@ def _render(steps: tuple[Step, ...], gated: bool) -> str:
             "#define EPILOGUE_PARAMS " + "".join(f", {kind} {name}" for kind, name in parameters),
             "#define EPILOGUE_ARGS " + "".join(f", {name}" for _, name in parameters),
             "",
-            "EP_INLINE ep_vector epilogue(const ep_vector z, const ep_vector z2, const long batch,",
-            "                             const long row, const long column, const int count EPILOGUE_PARAMS)",
+            "EP_INLINE ep_vector epilogue(ep_vector z, ep_vector z2, long batch, long row, long column,",
+            "                             int count EPILOGUE_PARAMS)",
             "{",
             *body,
             f"    return v{len(steps) - 1};",

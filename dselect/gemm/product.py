@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dselect.gemm.fused import Fused
 from dselect.gemm.residency import Resident
-
-Array = NDArray[Any]
-Mask = NDArray[np.bool_]
+from dselect.gemm.views import Array, Mask
 
 ALL = slice(None)
 

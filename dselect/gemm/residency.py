@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import time
-import uuid
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,18 +45,11 @@ class Resident(Pinned):
     def __init__(self, snapshot: NDArray[Any], token: str | None = None) -> None:
         snapshot.flags.writeable = False
         self.array = snapshot
-        self._token = token or uuid.uuid4().hex
+        self.token = token or os.urandom(16).hex()
+        self.nbytes = snapshot.nbytes
         self._copies: dict[tuple[cl.Context, cl.Device, Hashable], _Copy] = {}
-        self._conversions: dict[np.dtype[Any], Resident] = {}
+        self._derived: dict[Hashable, Resident] = {}
         self._uploading = threading.RLock()
-
-    @property
-    def token(self) -> str:
-        return self._token
-
-    @property
-    def nbytes(self) -> int:
-        return self.array.nbytes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,24 +64,29 @@ class Resident(Pinned):
         return np.array(self.array.view(), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Resident, (self.array, self._token)
+        return Resident, (self.array, self.token)
 
     def __repr__(self) -> str:
         return f"<resident {self.dtype} array of shape {self.shape}>"
 
     def astype(self, dtype: np.dtype[Any]) -> Resident:
         """This operand in another dtype, converted once."""
-        if dtype == self.dtype:
+        return self if dtype == self.dtype else self._derive(dtype.str, lambda: self.array.astype(dtype))
+
+    def part(self, view: NDArray[Any]) -> Resident:
+        """A view of the snapshot as a resident of its own, the same one each time."""
+        if view.shape == self.shape:
             return self
-        if dtype not in self._conversions:
-            self._conversions.setdefault(dtype, Resident(self.array.astype(dtype)))
-        return self._conversions[dtype]
+        return self._derive((view.ctypes.data, view.shape, view.strides), lambda: view)
+
+    def _derive(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> Resident:
+        return self._derived.get(key) or self._derived.setdefault(key, Resident(make()))
 
     def missing_bytes(self, resource: Any) -> int:
         if isinstance(resource, ThreadPoolExecutor):
             return 0
         place = getattr(resource, "context", None), getattr(resource, "device", None)
-        forms = [self, *self._conversions.values()]
+        forms = [self, *(form for form in list(self._derived.values()) if form.shape == self.shape)]
         with _lock:
             return 0 if any(key[:2] == place for form in forms for key in form._copies) else self.nbytes
 

@@ -1,0 +1,97 @@
+"""The graph that the tracer records, and its conversion to a straight-line program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dselect.gemm.fused import Fused, Step
+from dselect.gemm.views import broadcast, compact, conform
+
+# OpenCL guarantees 1,024 bytes of kernel arguments. An array takes 40, a scalar up to 8, and the kernels
+# have their own.
+MAX_ARRAYS = 10
+MAX_SCALARS = 32
+MAX_STEPS = 128  # each is inlined all over the kernel's store, so builds would take too long
+
+# An epilogue may reuse a scratch array after it has been captured. Up to this size a copy guards against
+# that; beyond it, the copy would be the full-size intermediate that fusion is there to avoid.
+SNAPSHOT_BYTES = 1 << 18
+
+_NAMES = {"?": "bool", "e": "float16", "f": "float32", "d": "float64"}  # dtype.name takes microseconds
+
+
+class NotFusable(Exception):
+    """An epilogue cannot run inside a kernel. The message says why, with "it" for the epilogue."""
+
+
+class Node:
+    """An operation on other nodes, the product ("z", "z2"), or a "captured" value."""
+
+    __slots__ = ("dtype", "operands", "operation", "value")
+
+    def __init__(self, operation: str, operands: tuple[Node, ...], dtype: np.dtype[Any], value: Any = None):
+        self.operation = operation
+        self.operands = operands
+        self.dtype = dtype
+        self.value = value
+
+
+def captured(value: Any, dtype: np.dtype[Any]) -> Node:
+    """A number or an array from outside the epilogue, cast as NumPy would for its operation."""
+    if not isinstance(value, np.ndarray) or value.nbytes <= SNAPSHOT_BYTES:
+        return Node("captured", (), dtype, np.array(value, dtype))
+    return Node("captured", (), dtype, compact(conform(value, dtype)))
+
+
+def column_half(root: Node, second: bool) -> Node:
+    """The first or second half of a node's columns: the same operations, on that half of each leaf."""
+    halved: dict[Node, Node] = {}
+
+    def halve(node: Node) -> Node:
+        if node not in halved:
+            operation, value = node.operation, node.value
+            if operation == "z" and second:
+                operation = "z2"
+            elif value is not None and value.ndim and value.shape[-1] > 1:
+                middle = value.shape[-1] // 2
+                value = value[..., middle:] if second else value[..., :middle]
+            halved[node] = Node(operation, tuple(map(halve, node.operands)), node.dtype, value)
+        return halved[node]
+
+    return halve(root)
+
+
+def flatten(root: Node, shape: tuple[int, ...], lost_axes: tuple[int, ...], gated: bool) -> Fused:
+    """The program for a result of this shape. Its arrays get `lost_axes` back, to become matrices."""
+    accumulator = np.promote_types(root.dtype, np.float32).type
+    steps: list[Step] = []
+    values: list[Any] = []
+    index_of: dict[Node, int] = {}
+
+    def visit(node: Node, depth: int) -> int:
+        if node in index_of:
+            return index_of[node]
+        if max(depth, len(steps)) >= MAX_STEPS:
+            raise NotFusable(f"it has more than {MAX_STEPS} steps")
+        operation, operands = node.operation, tuple([visit(operand, depth + 1) for operand in node.operands])
+        if operation == "captured":
+            operands = (len(values),)
+            if node.value.size == 1:
+                operation, value = "scalar", accumulator(node.value.item())
+            else:
+                value = broadcast(node.value, shape)
+                value = np.expand_dims(value, lost_axes) if lost_axes else value
+                operation = "array" if value.strides[-1] else "per_row"
+            values.append(value)
+        index_of[node] = len(steps)
+        steps.append(Step(operation, operands, _NAMES[node.dtype.char]))
+        return index_of[node]
+
+    visit(root, 0)
+    fused = Fused(tuple(steps), tuple(values), gated)
+    arrays = len(fused.arrays)
+    if arrays > MAX_ARRAYS or len(values) - arrays > MAX_SCALARS:
+        raise NotFusable(f"it captures more than {MAX_ARRAYS} arrays or {MAX_SCALARS} numbers")
+    return fused

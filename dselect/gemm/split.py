@@ -1,0 +1,149 @@
+"""One product over several devices, when a policy's model says that it will finish sooner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import wait
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import Any
+
+from dselect.gemm.call import Call
+from dselect.gemm.config import GemmConfig
+from dselect.gemm.product import Product
+from dselect.gemm.residency import Resident
+from dselect.gemm.task import gemm, shares_our_memory
+from dselect.gemm.views import Array
+from dselect.policies.earliest_finish import EarliestFinishPolicy
+from dselect.policy import PolicyBase
+from dselect.submission import Submission
+from dselect.timing.forecast import Forecast
+
+# Below this, about half a millisecond on one core, a second hand-off eats what a second device saves.
+LEAST_MULTIPLY_ADDS = 1 << 26
+# A split must promise to take at most this share of the time of the whole on the best device.
+WORTHWHILE = 0.9
+# Shares come in this many steps per device, so that panels' shapes recur and their timings apply.
+STEPS_PER_DEVICE = 6
+# Cuts fall on multiples of this, as the kernels' tiles do, where the axis is long enough.
+ALIGNMENT = 16
+# Each panel of rows reads all of b, which fewer rows than this do not pay for.
+LEAST_ROWS = 128
+
+
+def may_split(policy: PolicyBase, call: Call) -> bool:
+    return (
+        call.size * call.k >= LEAST_MULTIPLY_ADDS
+        and isinstance(policy, EarliestFinishPolicy)
+        and len({candidate.silicon for candidate in policy.candidates}) > 1
+    )
+
+
+def multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> None:
+    """Submit the product whole or in panels, as ordinary tasks that the policy places, and wait for it."""
+    whole = _forecast(policy, product, config)
+    panels = _plan(policy, product, config, whole)
+    # Panels of columns interleave in memory, and OpenCL forbids buffers over overlapping host memory.
+    in_place = panels[0].n == product.n and all(shares_our_memory(each.candidate.target) for each in whole)
+    submissions: list[Submission[Any]] = []
+    try:
+        for panel in panels:
+            args, kwargs = _arguments(panel, config)
+            submissions.append(
+                policy.submit(gemm, *args, _unbatched(panel.out) if in_place else None, **kwargs)
+            )
+        for panel, submission in zip(panels, submissions, strict=True):
+            result = submission.result()
+            if not in_place:
+                panel.out[...] = result
+    except BaseException as error:
+        running = [submission for submission in submissions if not submission.cancel()]
+        if isinstance(error, Exception):  # they still write to the caller's array
+            for submission in wait(running).done:
+                submission.exception()  # read, or the policy would log the same failure again
+        raise
+
+
+def _plan(
+    policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None, whole: list[Forecast]
+) -> list[Product]:
+    """The panels to submit, largest first, so that the policy gives that one to the fastest device."""
+    if len(whole) < 2:
+        return [product]
+    panels = _cut(product, [1] * len(whole))
+    forecasts = _forecast(policy, panels[0], config)
+    if not forecasts or not all(each.is_timed for each in forecasts):
+        return panels  # each device needs a timing anyway, and a panel is a cheaper way to it than the whole
+
+    # Give each step to the device that would finish it first.
+    step_share = 1 / (STEPS_PER_DEVICE * len(forecasts))
+    step_seconds = [each.seconds * step_share / _share(panels[0], product) for each in forecasts]
+    steps = [0] * len(forecasts)
+    for _ in range(STEPS_PER_DEVICE * len(forecasts)):
+        ends = [
+            each.wait_seconds + (n + 1) * t for each, n, t in zip(forecasts, steps, step_seconds, strict=True)
+        ]
+        steps[ends.index(min(ends))] += 1
+    if len(set(steps)) > 1:
+        panels = _cut(product, sorted(filter(None, steps), reverse=True))
+        forecasts = _forecast(policy, panels[0], config)  # with the costs that do not shrink with a panel
+    finish = attrgetter("finish_seconds")
+    is_sooner = min(map(finish, forecasts), default=math.inf) < WORTHWHILE * min(map(finish, whole))
+    return panels if is_sooner else [product]
+
+
+def _forecast(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> list[Forecast]:
+    """The best forecast for each processor: resources that share one gain nothing side by side."""
+    best: dict[int, Forecast] = {}
+    for each in sorted(
+        policy._forecast(gemm, *_arguments(product, config)), key=attrgetter("finish_seconds")
+    ):
+        best.setdefault(each.candidate.silicon, each)
+    return list(best.values())
+
+
+def _cut(product: Product, weights: Sequence[int]) -> list[Product]:
+    """Panels in these proportions, along whichever axis repeats the least work."""
+    parts = len(weights)
+    if product.batch >= STEPS_PER_DEVICE * parts or product.batch % parts == 0:
+        return [product.panel(batches=cut) for cut in _slices(product.batch, weights, 1)]
+    by_rows = product.m >= min(product.n_out, LEAST_ROWS * parts)
+    length = product.m if by_rows else product.n_out
+    unit = ALIGNMENT if length >= ALIGNMENT * STEPS_PER_DEVICE * parts else 1
+    cuts = _slices(length, weights, product.mask_block if product.masked else unit)
+    return [product.panel(rows=cut) if by_rows else product.panel(columns=cut) for cut in cuts]
+
+
+def _slices(length: int, weights: Sequence[int], unit: int) -> list[slice]:
+    ends = [round(length * total / sum(weights) / unit) * unit for total in accumulate(weights[:-1])]
+    edges = sorted({0, length, *(end for end in ends if end < length)})
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def _share(panel: Product, product: Product) -> float:
+    return panel.out.size / product.out.size
+
+
+def _arguments(panel: Product, config: GemmConfig | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call of `gemm` for the panel, with the same key as a user's own call of that shape."""
+    b = panel.b if panel.b.strides[0] else panel.b[:1]
+    operands = _operand(panel.a, panel.a_resident), _operand(b, panel.b_resident)
+    return operands, {
+        "alpha": panel.alpha,
+        "beta": panel.beta,
+        "c": None if panel.c is None else _unbatched(panel.c),
+        "epilogue": panel.epilogue and panel.epilogue.map_arrays(_unbatched),
+        "out_mask": panel.out_mask,
+        "a_mask": panel.a_mask,
+        "mask_block": panel.mask_block,
+        "config": config,
+    }
+
+
+def _operand(view: Array, owner: Resident | None) -> Array | Resident:
+    return _unbatched(view) if owner is None else owner.part(_unbatched(view))
+
+
+def _unbatched(array: Array) -> Array:
+    return array[0] if len(array) == 1 else array

@@ -1,0 +1,85 @@
+"""The `gemm` task."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from dselect.backends.executor import ThreadBackend
+from dselect.backends.remote import Elsewhere
+from dselect.gemm import cost, host
+from dselect.gemm.call import Call, parse
+from dselect.gemm.execute import execute
+from dselect.task import Task
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+
+class GemmTask(Task):
+    """`gemm(a, b, out=None, *, alpha=1, beta=0, c=None, epilogue=None, out_mask=None, a_mask=None,
+    mask_block=128, config=None)` computes `epilogue(alpha * a @ b + beta * c)`, as `matmul` describes.
+    """
+
+    def should_retry(self, error: Exception, is_fault: bool) -> bool:
+        return is_fault  # anything else, such as an epilogue that raises, would fail again
+
+    def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        out = args[2] if len(args) > 2 else kwargs.get("out")
+        if out is not None and kind in ("cpu", "opencl") and not shares_our_memory(target):
+            return (
+                "may be another process, which would write to a copy of out (use the returned array instead)"
+            )
+        if kind == "cpu" and kwargs.get("config") is not None:
+            return "runs NumPy, and config= is for the OpenCL kernel"
+        return super().refusal(kind, target, args, kwargs)
+
+
+def is_queue(resource: Any) -> bool:
+    opencl = sys.modules.get("pyopencl")  # if nobody has imported it, there are no queues
+    return opencl is not None and isinstance(resource, getattr(opencl, "CommandQueue", ()))
+
+
+def shares_our_memory(resource: Any) -> bool:
+    return ThreadBackend().accepts(resource) or isinstance(resource, Elsewhere) or is_queue(resource)
+
+
+def queue_refusal(queue: cl.CommandQueue, call: Call) -> str | None:
+    from dselect.gemm.device import runner
+
+    if call.dtype.char not in "efd":
+        return f"has no kernel for {call.dtype} (only float16, float32 and float64)"
+    return runner.refusal(queue.device, call.dtype, call.config)
+
+
+def run_on_queue(queue: cl.CommandQueue, call: Call) -> Any:
+    from dselect.gemm.device import runner
+
+    return execute(call, lambda product: runner.multiply(queue, product, call.config))
+
+
+def _cpu(*args: Any, **kwargs: Any) -> Any:
+    return host.run(parse(*args, **kwargs))
+
+
+def _opencl(queue: cl.CommandQueue, /, *args: Any, **kwargs: Any) -> Any:
+    return run_on_queue(queue, parse(*args, **kwargs))
+
+
+def _work(*args: Any, **kwargs: Any) -> tuple[float, ...]:
+    return cost.work(parse(*args, **kwargs))
+
+
+def _key(*args: Any, **kwargs: Any) -> Hashable:
+    return cost.key(parse(*args, **kwargs))
+
+
+def _accepts(resource: Any, /, *args: Any, **kwargs: Any) -> str | None:
+    return queue_refusal(resource, parse(*args, **kwargs)) if is_queue(resource) else None
+
+
+# Raise the version when a kernel's speed changes much, to leave stored timings behind.
+gemm = GemmTask(
+    "gemm", cpu=_cpu, opencl=_opencl, work=_work, key=_key, accepts=_accepts, retries=1, version=1
+)
