@@ -1,4 +1,4 @@
-"""Read the sizes of products from the command line, and from CSV files as people and spreadsheets save them."""
+"""Read the sizes of products from arguments, and from CSV files as people and spreadsheets save them."""
 
 import codecs
 import csv
@@ -61,18 +61,17 @@ def _read_file(path: str) -> Iterator[Shape]:
         raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB for a shape file")
 
     lines = io.StringIO(_decode(data), newline=None).readlines()
-    delimiter, start, columns = _find_table(path, lines)
-    found = False
-    for number, cells in _rows(path, lines, start, delimiter):
-        if not _is_remark(cells, columns):
-            cells += [""] * (max(columns) + 1 - len(cells))
-            yield tuple(
-                _size(cells[column], f"{path}, line {number}: {axis}", delimiter)
-                for axis, column in zip(_AXES, columns, strict=True)
-            )
-            found = True
-    if not found:
+    delimiter, start, names = _find_table(path, lines)
+    columns = [names.index(axis) for axis in _AXES]
+    rows = [row for row in _rows(path, lines, start, delimiter) if not _is_remark(row[1], columns)]
+    if not rows:
         raise ValueError(f"{path} has a header but no shapes")
+    for number, cells in rows:
+        where = f"{path}, line {number}"
+        if any(cell.isdecimal() for cell in cells[len(names) :]):  # Its sizes would be read from wrong cells.
+            raise ValueError(f"{where}: there are more cells than the header has; write 1,024 as 1024")
+        cells += [""] * (len(names) - len(cells))
+        yield tuple(_size(cells[names.index(axis)], f"{where}: {axis}", delimiter) for axis in _AXES)
 
 
 def _decode(data: bytes) -> str:
@@ -92,32 +91,32 @@ def _decode(data: bytes) -> str:
     return re.sub("[\ufeff\u200b\x1a]", "", text)
 
 
-def _find_table(path: str, lines: list[str]) -> tuple[str, int, list[int]]:
-    """The delimiter, the index of the first line of data, and the columns of m, n and k."""
+def _find_table(path: str, lines: list[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, the index of the first line of data, and the columns' names."""
     for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
         for delimiter in _DELIMITERS:
-            names = [_column_name(cell) for cell in _split(line, delimiter)]
+            names = [_column_name(cell) for cell in _split(line.removeprefix("#"), delimiter)]
             # Split at spaces, a title such as "Sizes m n k for the model" would pass for the header.
             if set(_AXES) <= set(names) and (delimiter != " " or _has_numbers_below(lines, index, names)):
                 if repeated := [axis for axis in _AXES if names.count(axis) > 1]:
                     raise ValueError(f"{path}, line {index + 1}: two columns are called {repeated[0]}")
-                return delimiter, index + 1, [names.index(axis) for axis in _AXES]
+                return delimiter, index + 1, names
 
     first = next((line for line in lines if line.strip() and not line.startswith("#")), "")
     for delimiter in _DELIMITERS:
         cells = _split(first, delimiter)
         if len(cells) == len(_AXES) and all(cell.isdecimal() for cell in cells):
-            return delimiter, 0, [0, 1, 2]
+            return delimiter, 0, list(_AXES)
     raise ValueError(f"{path} has no header with columns m, n and k; begin it with a line such as m,n,k")
 
 
 def _has_numbers_below(lines: list[str], index: int, names: list[str]) -> bool:
     below = next((line.split() for line in lines[index + 1 :] if line.strip("-= \n")), [])
-    return len(below) == len(names) and below[names.index("m")].isdecimal()
+    return len(below) == len(names) and any(map(str.isdecimal, below[names.index("m")]))
 
 
 def _column_name(cell: str) -> str:
-    """Lower case, without a comment mark, quotes or a note in brackets: "# M (rows)" is m."""
+    """Lower case, without marks or a note in brackets: "M (rows)*" is m."""
     return re.split(r"[(\[]", cell)[0].strip("#*:' ").lower()
 
 
@@ -129,8 +128,10 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(path: str, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
-    body = (line.strip() + "\n" if delimiter == " " else line for line in lines[start:])
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    # A strict reader notices an open quote, which would swallow the rest, but allows no space after a quote.
+    padding = re.compile(f'(?<=") +(?=[{delimiter}])')
+    body = (padding.sub("", line.strip(" \n") + "\n") for line in lines[start:])
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             yield start + reader.line_num, [unicodedata.normalize("NFKC", cell).strip() for cell in cells]

@@ -178,6 +178,8 @@ class GemmConfig:
             raise TypeError(f"kernel must be the name of a kernel form, not {self.kernel!r}")
         if not isinstance(self.transposed, bool):
             raise TypeError(f"transposed must be True or False, not {self.transposed!r}")
+        if not isinstance(self.occupancy, int | float):
+            raise TypeError(f"occupancy must be a number, not {self.occupancy!r}")
         for name, value in vars(self).items():
             if name not in ("kernel", "transposed", "occupancy"):
                 least = 0 if name in ("panel_n", "stages", "local_bytes", "registers") else 1

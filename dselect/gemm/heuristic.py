@@ -24,6 +24,8 @@ def _best_config(desc: GemmDesc, arch: ArchSpec | None) -> GemmConfig:
 
 def ranked_configs(desc: GemmDesc, arch: ArchSpec | None = None) -> Iterator[GemmConfig]:
     """Every candidate, best first, to fall back on or to measure. Each is worked out when asked for."""
+    if isinstance(arch, str):
+        raise TypeError(f"arch must be an ArchSpec, not a name: pass GemmDesc(..., hardware={arch!r})")
     arch = arch or arch_for(desc.hardware)
     return (configure(desc, arch, info.layout) for info in ranked_layouts(desc, arch))
 

@@ -1,4 +1,4 @@
-"""AMD CDNA with its matrix instructions. Opt-in: this form is compile-checked, and has run on no such card."""
+"""AMD CDNA with its matrix instructions. Opt-in: this form is compile-checked, and has never run on one."""
 
 from dselect.gemm import gpu_cost
 from dselect.gemm.arch import cdna, gpu_layouts

@@ -1,5 +1,6 @@
-"""What all GPU architectures share: the layouts that fit a device, and the configuration that each implies."""
+"""What all GPU architectures share: the layouts that fit a device, and each one's configuration."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from dselect.gemm import gpu_cost
@@ -47,7 +48,7 @@ def candidates(
                         break
     if not layouts and "direct" not in kernels:  # The one form that needs no local memory.
         return candidates(desc, ["direct"], registers=registers)
-    return layouts
+    return layouts or [_last_resort(desc)]
 
 
 def cautious_candidates(desc: GemmDesc) -> list[Layout]:
@@ -117,6 +118,14 @@ def _depth(desc: GemmDesc, kernel: str, edge: int, threads: int) -> int:
     if depth < SHALLOWEST_STEP:
         return 0
     return min(_power_of_two_below(depth), max(SHALLOWEST_STEP, _power_of_two_above(desc.k)))
+
+
+def _last_resort(desc: GemmDesc) -> Layout:
+    """For a device with very few threads or registers."""
+    side = math.isqrt(
+        min(GROUP_THREADS[-1], desc.hardware.max_threads, desc.hardware.max_threads_per_axis[0])
+    )
+    return Layout("direct", 2 * side, 2 * side, SHALLOWEST_STEP, tile_m=2, tile_n=2)
 
 
 def _is_cramped(desc: GemmDesc, layout: Layout, threads: int) -> bool:

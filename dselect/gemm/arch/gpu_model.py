@@ -61,12 +61,12 @@ def estimate(desc: GemmDesc, layout: Layout, rates: Rates) -> LayoutInfo:
 
 
 def _wave_cycles(work: float, critical_path: float) -> float:
-    """Resident groups fill each other's stalls, so the longer of the two counts, and more if they are close."""
+    """Resident groups fill each other's stalls, so the longer counts, and more if the two are close."""
     return float((work**4 + critical_path**4) ** 0.25)
 
 
 def _step_cycles(desc: GemmDesc, layout: Layout, rates: Rates, threads: int) -> tuple[str, float, float]:
-    """For one group and k-tile: the busiest pipe, the cycles it keeps the unit busy, and its critical path."""
+    """For one group and k-tile: the busiest pipe, the unit's busy cycles, and the critical path."""
     loop = gpu_cost.hot_loop(desc, layout)
     warps = -(-threads // desc.hardware.warp_size)
     lanes = warps * desc.hardware.warp_size

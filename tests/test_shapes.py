@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dselect.cli import shapes
+from dselect.cli.shapes import read_shapes
+
+EXPECTED = [(1024, 16, 64), (35, 8457, 2048)]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shapes") / "shapes.csv"
+
+    def read(content):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_shapes([str(path)])
+
+    return read
+
+
+def test_arguments_are_shapes_in_order_without_repeats():
+    assert read_shapes(["1024,16,64", "35x8457X2048", "1024, 16, 64"]) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("1,2", "three sizes"),
+        ("512", "three sizes"),
+        ("0,1,1", "m is '0', but must be at least 1"),
+        ("1,-2,3", "n is '-2', but must be at least 1"),
+        ("1,2,99999999999", "at most 2147483647"),
+        ("1,2,3.5", "whole number"),
+        ("missing.csv", "neither a shape"),
+    ],
+)
+def test_a_bad_argument_says_what_is_wrong(argument, message):
+    with pytest.raises(ValueError, match=message):
+        read_shapes([argument])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m,n,k\n1024,16,64\n35,8457,2048",
+        "\ufeffM, N, K\r\n1024, 16, 64\r\n\r\n35, 8457, 2048\r\n,,\r\n",
+        "sep=;\rk;note;m;n\r64;a, b;1.024;16\r2.048;;35,0;8 457\r",
+        'name,m,n,k\n"two\nlines","1,024",16.0,6.4E+01\nb,35,8457,2048\nTotal,1059,8473,2112\n',
+        "Sizes m n k of my model\n\nM (rows)\tN\tK\n1024\t16\t64\n# later\nm\tn\tk\n35\t8457\t2048\nEnd\n",
+        "| m | n | k |\n|---|---|---|\n| 1024 | 16 | 64 |\n| 35 | 8457 | 2048 |\n",
+        "   m     n     k\n1024    16    64\n  35  8457  2048\n",
+        "# m n k\n1024 16 64\n35 8457 2048\n",
+        "1024,16,64\n35,8457,2048\n1024,16,64\n",
+        "m\tn\tk\n1024\t16\t64\n35\t8457\t2048\n".encode("utf-16"),
+        "m,n,k\n1024,16,64\n35,8457,2048\n".encode("utf-16-be"),
+        "couche,m,n,k\nentrée,1024,16,64\ncachée,35,8457,2048\n".encode("cp1252"),
+    ],
+)
+def test_files_are_read_as_people_save_them(read, content):
+    assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header with columns m, n and k"),
+        ("m,n\n1,2\n", "no header with columns m, n and k"),
+        ("m,n,k\n", "no shapes"),
+        ("m,n,k,K\n1,2,3,4\n", "two columns are called k"),
+        ("m,n,k\n1,2,3\n1,2\n", "line 3: k is empty"),
+        ("m,n,k\n#DIV/0!,2,3\n4,5,6\n", "line 2: m is '#DIV/0!'"),
+        ("m,n,k\n1,nan,3\n", "line 2: n is 'nan'"),
+        ("m;n;k\n1;2;9.000\n", "ambiguous: write 9 or 9000"),
+        ("m,n,k\n1,024,16,64\n", "line 2: .* more cells than the header"),
+        ('m,n,k,note\n1,2,3,"open\n4,5,6,x\n', "open quote"),
+        (b"PK\x03\x04", "save it as CSV"),
+        pytest.param(" " * (shapes.MAX_FILE_BYTES + 1), "limit of 4 MiB", id="too large"),
+    ],
+)
+def test_a_bad_file_names_the_line_and_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_too_many_shapes_are_refused(read):
+    with pytest.raises(ValueError, match="more than 10000 shapes"):
+        read("m,n,k\n" + "".join(f"{m},1,1\n" for m in range(1, shapes.MAX_SHAPES + 2)))
+
+
+def test_deepbench_is_read_whole(shared_data):
+    assert read_shapes([str(shared_data / "deepbench_gemm_problems.csv")])[0] == (1760, 16, 1760)
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.integers(1, 2**31 - 1)] * 3), min_size=1, max_size=5, unique=True),
+    order=st.permutations(range(3)),
+    delimiter=st.sampled_from(",;\t| "),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]),
+    spelling=st.sampled_from(["{}", '"{}"', "{}.0", " {} ", "{:_}", "{:.9e}"]),
+)
+def test_any_dialect_gives_the_same_shapes(read, rows, order, delimiter, newline, encoding, spelling):
+    table = ["mnk", *([spelling.format(size) for size in row] for row in rows)]
+    text = newline.join(delimiter.join(row[column] for column in order) for row in table)
+    assert read(text.encode(encoding)) == rows
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([b"", b"m,n,k\n", b"m;n;k\n1;2;", b"m n k\n1 2 3\n"]),
+    st.binary() | st.text("0123456789,;.eE+-\"'# \n\0²٣").map(str.encode) | st.text().map(str.encode),
+)
+def test_any_bytes_give_shapes_or_an_error_that_names_the_file(read, start, rest):
+    try:
+        found = read(start + rest)
+    except ValueError as error:
+        assert "shapes.csv" in str(error)
+    else:
+        assert found and all(len(shape) == 3 and min(shape) >= 1 for shape in found)
