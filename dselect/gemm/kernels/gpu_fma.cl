@@ -2,35 +2,63 @@
 // their outer product to its sums.
 
 #define STEPS BLOCK_K
+#define RUNS_M (TILE_M / RUN_M)
+#define RUNS_N (TILE_N / RUN_N)
 
-typedef struct {
-    real at[TILE_M][TILE_N];
-} Sums;
-#define SUM(sums, i, j) ((sums).at[i][j])
+typedef union { VECTOR(RUN_M) vector; real at[RUN_M]; } RunM;
+typedef union { VECTOR(RUN_N) vector; real at[RUN_N]; } RunN;
+
+typedef struct { RunN runs[TILE_M][RUNS_N]; } Sums;
+#define DECLARE_SUMS(sums) Sums sums = {0}
+#define SUM(sums, i, j) ((sums).runs[i][(j) / RUN_N].at[(j) % RUN_N])
 
 // What one step multiplies.
 typedef struct {
-    union { VECTOR(RUN_M) runs[TILE_M / RUN_M]; real at[TILE_M]; } a;
-    union { VECTOR(RUN_N) runs[TILE_N / RUN_N]; real at[TILE_N]; } b;
+    RunM a[RUNS_M];
+    RunN b[RUNS_N];
 } Fragments;
 
 INLINE void read_fragments(Fragments *fragments, const Tiles tiles, const int step)
 {
     TILE_SPACE const real *a = tiles.a + first_row() + step * BLOCK_M;
     TILE_SPACE const real *b = tiles.b + first_column() + step * BLOCK_N;
-    UNROLL for (int run = 0; run < TILE_M / RUN_M; run++)
-        fragments->a.runs[run] = ((TILE_SPACE const VECTOR(RUN_M) *)a)[run * LANES_M];
-    UNROLL for (int run = 0; run < TILE_N / RUN_N; run++)
-        fragments->b.runs[run] = ((TILE_SPACE const VECTOR(RUN_N) *)b)[run * LANES_N];
+    UNROLL for (int run = 0; run < RUNS_M; run++)
+        fragments->a[run].vector = ((TILE_SPACE const VECTOR(RUN_M) *)a)[run * LANES_M];
+    UNROLL for (int run = 0; run < RUNS_N; run++)
+        fragments->b[run].vector = ((TILE_SPACE const VECTOR(RUN_N) *)b)[run * LANES_N];
 }
 
-INLINE void multiply(Sums *sums, const Fragments *fragments)
+INLINE void add_outer_product(Sums *sums, const Fragments *fragments)
 {
     UNROLL for (int i = 0; i < TILE_M; i++)
-        UNROLL for (int j = 0; j < TILE_N; j++)
-            sums->at[i][j] += fragments->a.at[i] * fragments->b.at[j];
+        UNROLL for (int run = 0; run < RUNS_N; run++)
+            sums->runs[i][run].vector += fragments->a[i / RUN_M].at[i % RUN_M] * fragments->b[run].vector;
 }
 
-// The compilers interleave loads with multiply-adds unaided, and no lane needs another's values.
+#if defined(__AMDGCN__) && __clang_major__ >= 16
+
+// Left alone, AMD's compiler issues the reads of all steps first and puts off the arithmetic, which takes
+// twice the registers, and spills. The fences and the empty `asm` hold each step in its place. They emit
+// no instruction.
+INLINE void multiply(Sums *sums, const Fragments *fragments)
+{
+    __builtin_amdgcn_sched_barrier(0);
+    add_outer_product(sums, fragments);
+    UNROLL for (int i = 0; i < TILE_M; i++)
+#if defined(__GFX9__)  // CDNA's packed multiply-add needs sums in adjacent registers,
+        UNROLL for (int run = 0; run < RUNS_N; run++)
+            __asm__ volatile("" : "+v"(sums->runs[i][run].vector));
+#else                  // and RDNA's dual issue needs the freedom to place each one.
+        UNROLL for (int j = 0; j < TILE_N; j++)
+            __asm__ volatile("" : "+v"(SUM(*sums, i, j)));
+#endif
+    __builtin_amdgcn_sched_barrier(0);
+}
+
+#else
+#define multiply add_outer_product
+#endif
+
+// Only the matrix instructions need more hints than that.
+#define KERNEL_HINTS
 #define interleave_instructions()
-#define DECLARE_SUMS(sums) Sums sums = {{{0}}}

@@ -28,11 +28,15 @@ typedef struct { Chunk a[SHARE(A_CHUNKS)], b[SHARE(B_CHUNKS)]; } Prefetched;
     UNROLL for (int i = 0; i < SHARE(chunks); i++) \
         if ((i + 1) * THREADS <= (chunks) || i * THREADS + thread < (chunks))
 
-// Past the end it fetches the last tile again, which keeps the hot loop free of branches.
-INLINE void fetch(Prefetched *prefetched, const Work work, const int tile)
+// Past the end it gives the last k-tile again, which keeps the hot loop free of branches.
+INLINE int k_tile_of(const Work work, const int tile)
+{
+    return work.k_tiles[min(tile, work.count - 1)];
+}
+
+INLINE void fetch(Prefetched *prefetched, const Work work, const long k_tile)
 {
     const uint thread = get_local_id(0);
-    const long k_tile = work.k_tiles[min(tile, work.count - 1)];
     __global const Chunk *a = (__global const Chunk *)(work.a + k_tile * A_TILE) + thread;
     __global const Chunk *b = (__global const Chunk *)(work.b + k_tile * B_TILE) + thread;
     FOR_MY_CHUNKS(i, A_CHUNKS) prefetched->a[i] = a[i * THREADS];
@@ -86,10 +90,11 @@ INLINE void finish_tile(Sums *sums, Fragments *fragments, __local const Buffer *
 INLINE void advance(Sums *sums, Fragments *fragments, Prefetched *prefetched,
                     __local Buffer *buffer, __local const Buffer *other, const Work work, const int tile)
 {
+    const int k_tile = k_tile_of(work, tile + 3);  // Early, so that the fetch need not wait for it.
     start_tile(sums, fragments, buffer);
     barrier(CLK_LOCAL_MEM_FENCE);
     stash(buffer, prefetched);
-    fetch(prefetched, work, tile + 3);
+    fetch(prefetched, work, k_tile);
     finish_tile(sums, fragments, other);
     interleave_instructions();
 }
@@ -100,11 +105,11 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
     Prefetched prefetched;
     Fragments fragments;
 
-    fetch(&prefetched, work, 0);
+    fetch(&prefetched, work, k_tile_of(work, 0));
     stash(ping, &prefetched);
-    fetch(&prefetched, work, 1);
+    fetch(&prefetched, work, k_tile_of(work, 1));
     stash(pong, &prefetched);
-    fetch(&prefetched, work, 2);
+    fetch(&prefetched, work, k_tile_of(work, 2));
     barrier(CLK_LOCAL_MEM_FENCE);
     read_fragments(&fragments, tiles_in(ping), 0);
 
@@ -144,11 +149,11 @@ INLINE void multiply_tiles(Sums *sums, const Tiles tiles)
 INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffer)
 {
     Prefetched prefetched;
-    fetch(&prefetched, work, 0);
+    fetch(&prefetched, work, k_tile_of(work, 0));
     _Pragma("unroll 1") for (int tile = 0; tile < work.count; tile++) {
         stash(buffer, &prefetched);
         barrier(CLK_LOCAL_MEM_FENCE);
-        fetch(&prefetched, work, tile + 1);
+        fetch(&prefetched, work, k_tile_of(work, tile + 1));
         multiply_tiles(sums, tiles_in(buffer));
         barrier(CLK_LOCAL_MEM_FENCE);
     }
@@ -175,7 +180,7 @@ INLINE void accumulate(Sums *sums, const Work work)
 // The groups cover batch x splits x blocks. `schedule` starts with a pair for each block: where in
 // `schedule` its list of k-tiles begins, and how many there are. With several splits, each takes a part
 // of that list and writes a matrix of its own, for gpu_reduce.cl to add up.
-__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
+__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) KERNEL_HINTS
 void gemm(__global const real *restrict a, const long a_offset, const long a_batch,
           __global const real *restrict b, const long b_offset, const long b_batch,
           const uint padded_depth, __global const int *restrict schedule, const uint splits,

@@ -31,6 +31,14 @@ typedef struct {
     float a[BLOCK_K / 2][SQUARES_M], b[BLOCK_K / 2][SQUARES_N];
 } Fragments;
 
+// With room for two waves a SIMD, the compiler keeps the sums in ordinary registers. Otherwise it copies
+// them to and from the accumulation registers on every turn of the loop.
+#if HAS_MFMA && TILE_M * TILE_N <= 64
+#define KERNEL_HINTS __attribute__((amdgpu_waves_per_eu(2)))
+#else
+#define KERNEL_HINTS
+#endif
+
 #if HAS_MFMA
 
 #define DECLARE_SUMS(sums) Sums sums = {0}
@@ -57,6 +65,7 @@ INLINE void interleave_instructions(void)
         SPREAD(LOCAL_WRITE, LOCAL_WRITES, i);
         SPREAD(GLOBAL_READ, GLOBAL_LOADS, i);
     }
+    __builtin_amdgcn_sched_barrier(0);  // The next tile has a pattern of its own.
 }
 
 #else
