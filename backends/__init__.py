@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from types import ModuleType
 
 from dselect.backend import BackendBase
 from dselect.backends.default import DefaultBackend
@@ -19,3 +20,9 @@ def built_in() -> list[BackendBase]:
     if "dselect.backends.dask" in sys.modules:
         backends.append(import_module("dselect.backends.dask").DaskBackend())
     return [*backends, ThreadBackend(), ProcessBackend(), ExecutorBackend(), DefaultBackend()]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "dask":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("dselect.backends.dask")

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dselect.backend import BackendBase
+from dselect.interrupts import shielded
 from dselect.job import Job
 
 # Each unfinished `wait()` needs a thread. Past this many, completions are noticed in order of submission.
@@ -20,7 +21,7 @@ class DefaultBackend(BackendBase):
     def submit(self, resource: Any, job: Job) -> None:
         result = job.run()
         if callable(getattr(result, "wait", None)):
-            self._waiters.submit(_finish_after_wait, job, result)
+            shielded(self._waiters.submit, _finish_after_wait, job, result)
         else:
             job.finish(result)
 

@@ -12,6 +12,7 @@ from typing import Any
 from dselect.backend import HOST_PROCESSOR, BackendBase
 from dselect.backends.remote import Elsewhere, Ran, output_refusal, run_and_time
 from dselect.context import Scope
+from dselect.interrupts import shielded
 from dselect.job import Job
 from dselect.task import Task
 
@@ -47,7 +48,7 @@ class ExecutorBackend(BackendBase):
         if job.is_launcher:
             _launch(job)
         else:
-            self._submit_task(resource, job)
+            shielded(self._submit_task, resource, job)
 
     def _submit_task(self, executor: Executor, job: Job) -> None:
         scope = _TravellingScope(job.resource, executor, self)
@@ -97,7 +98,7 @@ class _TravellingScope(Scope):
 def _launch(job: Job) -> None:
     launched = job.run()
     if isinstance(launched, Future):
-        launched.add_done_callback(partial(_end_with, job, _finish_launch))
+        shielded(launched.add_done_callback, partial(_end_with, job, _finish_launch))
     else:
         job.finish(launched)
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from dselect.backend import HOST_PROCESSOR, BackendBase
+from dselect.interrupts import shielded
 from dselect.job import Job
 from dselect.selection import Report
 
@@ -121,7 +122,7 @@ class _Lane:
             # With no wait list, a marker follows everything before it, on an out-of-order queue too.
             after = cl.enqueue_marker(self._queue)
             self._queue.flush()
-            self._watcher.submit(self._watch, job, before, after, result, error)
+            shielded(self._watcher.submit, self._watch, job, before, after, result, error)
 
     def close(self) -> None:
         self._runner.shutdown()

@@ -7,6 +7,7 @@ from typing import Any
 from dselect.bells import LoopBell, ThreadBell
 from dselect.context import local
 from dselect.dispatcher import Dispatcher
+from dselect.interrupts import shielded
 from dselect.job import Job
 from dselect.line import Waiter
 from dselect.selection import Request
@@ -15,7 +16,7 @@ from dselect.submission import Submission
 
 def try_admit(dispatcher: Dispatcher, request: Request) -> Submission[Any] | None:
     try:
-        job = dispatcher.attempt(request)
+        job = shielded(_attempt, dispatcher, request)
         return None if job is None else job.start()
     except BaseException:
         _withdraw(request)
@@ -44,16 +45,25 @@ async def admit_async(dispatcher: Dispatcher, request: Request, timeout: float |
         raise
 
 
+def _attempt(
+    dispatcher: Dispatcher, request: Request, waiter: Waiter | None = None, insist: bool = False
+) -> Job | None:
+    job = dispatcher.attempt(request, waiter, insist)
+    if job is not None and job.queues:
+        job.start()  # Queueing never blocks, so it shares the attempt's shield and keeps the line's order.
+    return job
+
+
 def _first_attempt(dispatcher: Dispatcher, request: Request) -> Job | None:
     # A task, launcher or callback that waited might hold the very capacity that it waits for.
-    return dispatcher.attempt(request, insist=local.parent is not None)
+    return shielded(_attempt, dispatcher, request, None, local.parent is not None)
 
 
 def _wait(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
     bell = ThreadBell()
     waiter = Waiter(request, bell, timeout, blocks_thread=True)
     try:
-        while (job := dispatcher.attempt(request, waiter)) is None:
+        while (job := shielded(_attempt, dispatcher, request, waiter)) is None:
             bell.sleep(waiter.nap_seconds())
         return job
     finally:
@@ -64,7 +74,7 @@ async def _wait_async(dispatcher: Dispatcher, request: Request, timeout: float |
     bell = LoopBell()
     waiter = Waiter(request, bell, timeout, blocks_thread=False)
     try:
-        while (job := dispatcher.attempt(request, waiter)) is None:
+        while (job := shielded(_attempt, dispatcher, request, waiter)) is None:
             await bell.sleep(waiter.nap_seconds())
         return job
     finally:

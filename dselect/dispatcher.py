@@ -64,14 +64,14 @@ class Dispatcher:
         if self.state is not _OPEN and not (self.state is State.CLOSING and self.inherited_ticket()):
             raise RuntimeError(f"this {self.name} {self.state.value}")
 
-    def attempt(self, request: Request, waiter: Waiter | None = None, *, insist: bool = False) -> Job | None:
+    def attempt(self, request: Request, waiter: Waiter | None, insist: bool) -> Job | None:
         """Try once to place `request`. With `insist`, neither the line, capacity nor a refusal stops it."""
         with self.lock:
             if self.state is not _OPEN:
                 self.check_open()
             if waiter is not None and not waiter.ticket:
                 self.line.join(waiter)
-            awake = self._awake(request) if self._health.suspects else request.eligible
+            awake = self.awake(request) if self._health.suspects else request.eligible
             offered: Sequence[Candidate] = [c for c in awake if c.in_flight < c.capacity]
             if insist:
                 offered = offered or awake
@@ -83,42 +83,32 @@ class Dispatcher:
             chosen = self._select(request, offered)
             if chosen is None and not insist:
                 return None
+            if waiter is not None:
+                self.line.leave(waiter)
             ticket = self.inherited_ticket() or next(self._tickets)
             return self._place(request, chosen, awake, Submission(ticket), ())
 
     def settle(
-        self, job: Job, result: Any, error: BaseException | None, seconds: float, *, cancelled: bool = False
+        self, job: Job, result: Any, error: BaseException | None, seconds: float, cancelled: bool = False
     ) -> bool:
         """Count the end of `job`, then resolve its submission or retry. False if it had already ended."""
-        is_last = False
-        retries: Sequence[Job] = ()
+        with self.lock:
+            if job.ended:
+                return False
+            job.ended = True
+            self._count(job, error, seconds, cancelled)
+            self._report_end(job, error, seconds)
+            will_retry = error is not None and not cancelled and self._handle_failure(job, error)
+            job.release()
+            retries = self._place_retries() if self._retries else ()
+            if self.line.queues:
+                self.line.ring_first()
         try:
-            with self.lock:
-                if job.ended:
-                    return False
-                candidate, submission = job.candidate, job.submission
-                # No call stands between these lines, so Ctrl-C cannot come between them.
-                job.ended = is_last = True
-                candidate.in_flight -= 1
-                if error is None:
-                    candidate.completed += 1
-                elif cancelled:
-                    candidate.cancelled += 1
-                else:
-                    candidate.failed += 1
-                self._account(job, error, seconds)
-                if error is not None and not cancelled:
-                    is_last = not self._handle_failure(job, error)
-                job.release()
-                if self._retries:
-                    retries = self._place_retries()
-                if self.line.queues:
-                    self.line.ring_first()
-        finally:
             for retry in retries:
                 retry.start()
-            if is_last:
-                self._resolve(submission, result, error, cancelled)
+        finally:
+            if not will_retry:
+                self._resolve(job.submission, result, error, cancelled)
         return True
 
     def leave(self, waiter: Waiter) -> None:
@@ -153,12 +143,12 @@ class Dispatcher:
         own = self.inherited_ticket()
         while pending := [s for s in self.open.copy() if s._ticket < horizon and s._ticket != own]:
             for submission in pending:
-                left = None if deadline is None else max(0.0, deadline - time.monotonic())
+                left = None if deadline is None else deadline - time.monotonic()
                 if not submission._wait_for_callbacks(left):
                     return False
         return True
 
-    def _awake(self, request: Request) -> Sequence[Candidate]:
+    def awake(self, request: Request) -> Sequence[Candidate]:
         return self._health.awake(request.eligible, request.eligible[0].backend.now())
 
     def _select(self, request: Request, offered: Sequence[Candidate]) -> Candidate | None:
@@ -187,7 +177,6 @@ class Dispatcher:
             self.name, candidate, request.candidates, awake, request.eligible, request.refusals,
             chosen is None, request.explanation,
         ))  # fmt: skip
-        # No call stands between these lines, so Ctrl-C cannot come between them.
         submission.resource = candidate.resource
         submission._job = request.job = job
         self.open[submission] = None
@@ -198,8 +187,15 @@ class Dispatcher:
             self._report(Outcome(_SUBMISSION, candidate, request))
         return job
 
-    def _account(self, job: Job, error: BaseException | None, seconds: float) -> None:
+    def _count(self, job: Job, error: BaseException | None, seconds: float, cancelled: bool) -> None:
         candidate = job.candidate
+        candidate.in_flight -= 1
+        if error is None:
+            candidate.completed += 1
+        elif cancelled:
+            candidate.cancelled += 1
+        else:
+            candidate.failed += 1
         if 0 < seconds < math.inf:
             candidate.busy_seconds += seconds
         if job in candidate.behind:
@@ -211,6 +207,8 @@ class Dispatcher:
         if error is None and self._health.suspects:
             self._health.record_success(candidate)
 
+    def _report_end(self, job: Job, error: BaseException | None, seconds: float) -> None:
+        candidate = job.candidate
         if self._wants_time or self._wants_completion or self.watchers:
             facts = (
                 candidate, job.request, seconds, error, job.transfer_seconds, job.transfer_bytes,
@@ -220,7 +218,7 @@ class Dispatcher:
                 self._report(Outcome(_TIME, *facts))
             if self._wants_completion:
                 self._report(Outcome(_COMPLETION, *facts))
-            for watcher in self.watchers:
+            for watcher in tuple(self.watchers):
                 watcher(Outcome(_COMPLETION, *facts))
 
     def _report(self, outcome: Outcome) -> None:
@@ -258,7 +256,7 @@ class Dispatcher:
         waiting, self._retries = self._retries, []
         for retry in waiting:
             request, submission, tried = retry
-            awake = self._awake(request)
+            awake = self.awake(request)
             others = [c for c in awake if c not in tried] or [c for c in awake if c is not tried[-1]] or awake
             if offered := [c for c in others if c.in_flight < c.capacity]:
                 try:
@@ -286,4 +284,4 @@ class Dispatcher:
                 submission.set_exception(error)
         finally:
             del self.open[submission]
-            submission._open.release()
+            submission._until_called_back.release()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dselect.context import Scope, local
 from dselect.failures import log
+from dselect.interrupts import shielded
 
 if TYPE_CHECKING:
     from dselect.dispatcher import Dispatcher
@@ -23,8 +24,8 @@ class Job(Scope):
     """One attempt at one task. The back end calls `run`, then `finish` or `fail`, once."""
 
     __slots__ = (
-        "_abandoned", "_claim", "_interrupt", "_queues", "candidate", "dispatcher", "ended", "free_at",
-        "request", "started_at", "submission", "submitted_at", "tried",
+        "_abandoned", "_claim", "_handed_over", "_interrupt", "candidate", "dispatcher", "ended", "free_at",
+        "queues", "request", "started_at", "submission", "submitted_at", "tried",
     )  # fmt: skip
 
     def __init__(
@@ -43,9 +44,10 @@ class Job(Scope):
         self.tried = tried
         """Where earlier attempts failed."""
         self.submitted_at = self.started_at = self.free_at = candidate.backend.now()
-        self.ended = self._abandoned = False
+        self.ended = self._abandoned = self._handed_over = False
         self._interrupt: BaseException | None = None
-        self._queues = candidate.backend.cancellable and not request.is_launcher
+        self.queues = candidate.backend.cancellable and not request.is_launcher
+        """Whether it waits in this process, where it can still be cancelled."""
         self._claim = [True]
         """Starting and cancelling race to pop this, which is atomic."""
 
@@ -83,7 +85,7 @@ class Job(Scope):
             seconds = float(seconds)
         self.transfer_seconds += transfer_seconds
         self.transfer_bytes += transfer_bytes
-        if not self.dispatcher.settle(self, result, None, seconds):
+        if not shielded(self.dispatcher.settle, self, result, None, seconds):
             self._ended_twice()
         return None
 
@@ -91,7 +93,9 @@ class Job(Scope):
         """End with `error`, which lands on the submission unless the task is retried."""
         if not isinstance(error, BaseException):
             error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
-        if not self.dispatcher.settle(self, None, error, self.candidate.backend.now() - self.started_at):
+        if not shielded(
+            self.dispatcher.settle, self, None, error, self.candidate.backend.now() - self.started_at
+        ):
             self._ended_twice()
 
     # The rest serves the core and the built-in back ends.
@@ -118,13 +122,16 @@ class Job(Scope):
         return function
 
     def start(self) -> Submission[Any]:
-        """Hand the job to its back end. Whatever happens, the job will end."""
+        """Hand the job to its back end, once. Whatever happens, the job will end."""
+        if self._handed_over:
+            return self.submission
         try:
-            if self._queues or self._begin():
+            self._handed_over = True
+            if self.queues or self.begin():
                 self.candidate.backend.submit(self.target, self)
         except BaseException as error:
             # A worker that has claimed the job ends it itself, however `submit` was interrupted.
-            is_ours = self._take_claim() or not self._queues
+            is_ours = self._take_claim() or not self.queues
             if is_ours and not self.abandon(error) and isinstance(error, Exception):
                 log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
             if not isinstance(error, Exception):
@@ -137,7 +144,7 @@ class Job(Scope):
         """Run the task in this thread, holding `turn`, and end the job, unless it was cancelled first."""
         try:
             with turn:
-                if not self._begin():
+                if not self.begin():
                     return
                 result = self.run()
         except BaseException as error:
@@ -147,20 +154,20 @@ class Job(Scope):
 
     def execute_if_behind(self, scope: Scope) -> None:
         """Run in place if queued on the very resource whose worker is about to wait for it."""
-        if self._queues and isinstance(scope, Job) and scope._queues and scope.target is self.target:
+        if self.queues and isinstance(scope, Job) and scope.queues and scope.target is self.target:
             self.execute()
 
     def withdraw(self) -> bool:
         """Cancel the job if it has not begun."""
-        return self._take_claim() and self.cancel()
+        return shielded(lambda: self._take_claim() and self.cancel())
 
     def cancel(self) -> bool:
-        return self.dispatcher.settle(self, None, CancelledError(), 0.0, cancelled=True)
+        return shielded(self.dispatcher.settle, self, None, CancelledError(), 0.0, cancelled=True)
 
     def abandon(self, error: BaseException) -> bool:
         """Fail the job over the head of its back end, which may still report on it later."""
         self._abandoned = not self.ended
-        return self.dispatcher.settle(self, None, error, 0.0)
+        return shielded(self.dispatcher.settle, self, None, error, 0.0)
 
     def unqueued_seconds(self) -> float:
         """The time since the job reached the front of a resource that serves in order."""
@@ -171,7 +178,8 @@ class Job(Scope):
         self.request.job = None
         del self.request
 
-    def _begin(self) -> bool:
+    def begin(self) -> bool:
+        """Claim the job for running. False if it was cancelled."""
         if not self._take_claim():
             return False
         self.submission._started = True

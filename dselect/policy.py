@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Final, Self
 
@@ -220,6 +221,14 @@ class PolicyBase(ABC):
             await self.aclose()
         else:  # Cancelled, which is also how Ctrl-C reaches a coroutine.
             self.__dispatcher.interrupt()
+
+    @contextmanager
+    def _preview(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Request]:
+        """A request that is never placed, with the lock held, for forecasts."""
+        request = self.__request(task, args, kwargs)
+        with self.__dispatcher.lock:
+            request.candidates = self.__dispatcher.awake(request)
+            yield request
 
     def _release(self) -> None:
         dispatcher = self.__dispatcher

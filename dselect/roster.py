@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 
 from dselect import wiring
 from dselect.backend import HOST_PROCESSOR, BackendBase, custom_backends
-from dselect.errors import DselectWarning, NoResourceError
+from dselect.errors import NoResourceError, warn
 from dselect.selection import Candidate, Report, Request
 
 Resources = Iterable[Any] | Mapping[str, Any]
@@ -164,7 +163,7 @@ def _able_to_report(candidates: list[Candidate], needs: Report, policy: str) -> 
     if len(reasons) == len(candidates):
         raise NoResourceError(f"no resource can serve {policy}: {'; '.join(reasons.values())}")
     for reason in reasons.values():
-        warnings.warn(f"{policy} leaves out a resource: {reason}", DselectWarning, stacklevel=6)
+        warn(f"{policy} leaves out a resource: {reason}")
     return tuple(c for c in candidates if c not in reasons)
 
 

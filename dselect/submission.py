@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_PENDING, _FINISHED = "PENDING", "FINISHED"
+
 
 class Submission(Future[T]):
     """An accepted task: a `concurrent.futures.Future` that can also be awaited.
@@ -36,30 +38,36 @@ class Submission(Future[T]):
         self._ticket = ticket
         self._history: list[Any] = []
         """For `explain`: the fields of each placement, and lists of lines."""
-        self._open = threading.Lock()
-        """Held until the submission is done and its callbacks have returned."""
-        self._open.acquire()
+        # Plain locks are quicker than the future's condition, and Ctrl-C cannot leave one held by mistake.
+        self._until_done = threading.Lock()
+        self._until_called_back = threading.Lock()
+        self._until_done.acquire()
+        self._until_called_back.acquire()
+
+    def done(self) -> bool:
+        return self._state != _PENDING  # Having started is `_started`, so that a launcher's can be cancelled.
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the task is done, without raising its error. False if `timeout` came first."""
-        try:
-            Future.exception(self, timeout)
-        except Exception:  # Timed out, or cancelled.
-            return self.done()
-        return True
-
-    def result(self, timeout: float | None = None) -> T:
+        if self._state != _PENDING:
+            return True
         if local.scope is not None and timeout is None and (job := self._job) is not None:
             job.execute_if_behind(local.scope)
+        return _pass_through(self._until_done, timeout)
+
+    def result(self, timeout: float | None = None) -> T:
+        if self.wait(timeout) and self._state == _FINISHED and self._exception is None:
+            value: T = self._result
+            return value
         try:
-            return Future.result(self, timeout)
+            self.exception(0)
+            return Future.result(self, 0)
         finally:
-            if self._failure is not None and self.done():
-                self._failure.mark_read()
             del self  # The traceback holds this frame, and the submission holds the traceback.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = Future.exception(self, timeout)
+        self.wait(timeout)
+        error = Future.exception(self, 0)
         if self._failure is not None:
             self._failure.mark_read()
         return error
@@ -72,7 +80,7 @@ class Submission(Future[T]):
     def running(self) -> bool:
         return self._started and not self.done()
 
-    def add_done_callback(self, fn: Callable[[Submission[T]], object]) -> None:  # type: ignore[override]
+    def add_done_callback(self, fn: Callable[[Submission[T]], object]) -> None:
         def call_as_child(done: Any) -> None:
             outer = local.parent
             try:
@@ -103,10 +111,11 @@ class Submission(Future[T]):
         await bell.wait()
 
     def _wait_for_callbacks(self, timeout: float | None) -> bool:
-        if not self._open.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
-            return False
-        self._open.release()
-        return True
+        return _pass_through(self._until_called_back, timeout)
+
+    def _invoke_callbacks(self) -> None:
+        self._until_done.release()
+        Future._invoke_callbacks(self)  # type: ignore[attr-defined]
 
     def _end_cancelled(self) -> None:
         try:
@@ -117,3 +126,13 @@ class Submission(Future[T]):
     def __repr__(self) -> str:
         state = "cancelled" if self.cancelled() else "done" if self.done() else "in flight"
         return f"<Submission on {self.resource!r}, {state}>"
+
+
+def _pass_through(gate: threading.Lock, timeout: float | None) -> bool:
+    if timeout is None:
+        with gate:
+            return True
+    if not gate.acquire(timeout=min(max(timeout, 0.0), threading.TIMEOUT_MAX)):
+        return False
+    gate.release()
+    return True

@@ -58,3 +58,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public measurements are not in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def manual():
+    from manual import ManualBackend
+
+    backend = ManualBackend()
+    yield backend
+    backend.finish_all()  # Interpreter exit waits for whatever a test leaves in flight.

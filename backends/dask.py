@@ -1,0 +1,265 @@
+"""A Dask cluster's workers as resources: each one's CPU, and each of its OpenCL devices."""
+
+import inspect
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+try:
+    import distributed
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(
+        'the Dask back end needs the "dask" extra: run pip install ".[dask]" in the dselect checkout, '
+        'or pip install "dask[distributed]"',
+        name=missing.name,
+    ) from missing
+
+from dselect import context
+from dselect.backend import BackendBase
+from dselect.backends import dask_worker
+from dselect.backends.dask_link import Link
+from dselect.backends.dask_parcel import RemoteTraceback, pack
+from dselect.backends.dask_worker import DeviceInfo
+from dselect.backends.remote import Ran, output_refusal
+from dselect.errors import DselectWarning, NoResourceError
+from dselect.failures import log
+from dselect.job import Job
+from dselect.task import Task
+
+__all__ = ["resources"]
+
+# One call runs while the next travels, so that a worker does not stand idle for each round trip.
+CALLS_PER_THREAD = 2
+
+
+def resources(client: distributed.Client) -> dict[str, "DaskResource"]:
+    """The CPU and the OpenCL devices of each worker that the cluster has now, by names such as "dask:0/cpu".
+
+    Any policy takes them, alone or merged with `dselect.discover()`. The client stays the caller's to close.
+    """
+    if not isinstance(client, distributed.Client):
+        raise TypeError(
+            f"client must be a distributed.Client, not {client!r}: pass Client(cluster_or_address)"
+        )
+    if client.asynchronous:
+        raise TypeError("client is asynchronous: make it without asynchronous=True; submit_async still works")
+    if client.status != "running":
+        raise RuntimeError(f"client is {client.status}: pass one that is connected to its scheduler")
+
+    answers = client.run(dask_worker.describe, on_error="return")
+    failures = [
+        f"{address} ({error!r})" for address, error in answers.items() if isinstance(error, Exception)
+    ]
+    described = [answer for answer in answers.values() if not isinstance(answer, Exception)]
+    if failures:
+        message = f"cannot use Dask workers {', '.join(failures)}: each needs dselect installed and working"
+        if not described:
+            raise NoResourceError(message)
+        warnings.warn(message, DselectWarning, stacklevel=2)
+    if not described:
+        raise ValueError("the Dask cluster has no workers yet: call client.wait_for_workers(n) first")
+
+    found = {}
+    # Shorter names first, so that worker 2 comes before worker 10.
+    for worker, devices in sorted(described, key=lambda answer: (len(answer[0].name), answer[0].name)):
+        link = Link(client, worker, answers)
+        for device in devices:
+            name = f"dask:{worker.name.rpartition('://')[2]}/{device.name}"
+            found[name] = DaskResource(name, link, device)
+    return found
+
+
+class DaskResource:
+    """One device of one worker, as launchers, `accepts` and `Submission.resource` see it."""
+
+    def __init__(self, name: str, link: Link, info: DeviceInfo) -> None:
+        self.name = name
+        self.kind = info.kind
+        self.client = link.client
+        self.device = info.properties
+        """The main properties of the `pyopencl.Device`, under the same names. None for a CPU."""
+        self._link = link
+        self._info = info
+        self._lane = _Lane(CALLS_PER_THREAD * info.concurrency)
+
+    @property
+    def address(self) -> str:
+        """The worker's. It changes if the worker is restarted."""
+        return self._link.worker.address
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Run `function(*args, **kwargs)` there, as an executor would."""
+        future = _TimedFuture()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    ran = self._link.run(self._info, function, args, kwargs, passes_queue=False)
+                except BaseException as error:
+                    future.set_exception(error)
+                else:
+                    future.ran = ran
+                    future.set_result(ran.result)
+
+        self._lane.put(run)
+        return future
+
+    def __repr__(self) -> str:
+        return f"<DaskResource {self.name!r}>"
+
+
+class DaskBackend(BackendBase):
+    cancellable = True
+
+    def __init__(self) -> None:
+        self._checked: WeakKeyDictionary[Task, dict[str, _Portability]] = WeakKeyDictionary()
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, DaskResource)
+
+    def kind_of(self, resource: DaskResource) -> str:
+        return resource.kind
+
+    def concurrency(self, resource: DaskResource) -> int:
+        return resource._info.concurrency
+
+    def identity(self, resource: DaskResource) -> str:
+        return resource._info.identity
+
+    def silicon(self, resource: DaskResource) -> Hashable:
+        return resource._link if resource._info.uses_host_processor else None
+
+    def is_fault(self, error: BaseException) -> bool:
+        # Only the worker, which has the driver, can say whether an OpenCL error is the device's.
+        is_driver_fault = isinstance(error.__cause__, RemoteTraceback) and error.__cause__.is_fault
+        return is_driver_fault or isinstance(error, distributed.KilledWorker) or super().is_fault(error)
+
+    def transfer_bytes(self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        return resource._link.bytes_to_send(args, kwargs)
+
+    def refusal(
+        self, resource: DaskResource, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
+        by_kind = self._checked.setdefault(task, {})
+        if resource.kind not in by_kind:
+            by_kind[resource.kind] = _Portability(task.implementations[resource.kind], resource.kind)
+        return by_kind[resource.kind].refusal(args, kwargs)
+
+    def submit(self, resource: DaskResource, job: Job) -> None:
+        if not job.is_launcher:
+            resource._lane.put(partial(_run_task, resource, job))
+            return
+        launched = job.run()
+        if isinstance(launched, Future):
+            launched.add_done_callback(partial(_end_launch, job))
+        elif isinstance(launched, distributed.Future):
+            resource._lane.put(partial(_await_dask_future, resource, job, launched))
+        else:
+            job.finish(launched)
+
+    def call(
+        self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        ran = resource._link.run(resource._info, implementation, args, kwargs, passes_queue=True)
+        for line in ran.notes:
+            context.note(line)
+        return ran.result
+
+
+def _run_task(resource: DaskResource, job: Job) -> None:
+    if not job.begin():
+        return
+    job.started_at = time.perf_counter()
+    try:
+        ran = resource._link.run(resource._info, job.implementation, job.args, job.kwargs, passes_queue=True)
+    except BaseException as error:
+        job.fail(error)
+    else:
+        _finish(job, ran)
+
+
+def _await_dask_future(resource: DaskResource, job: Job, future: distributed.Future) -> None:
+    try:
+        result = resource._link.result_of(future)
+    except BaseException as error:
+        job.fail(error)
+    else:
+        job.finish(result, job.unqueued_seconds())
+
+
+def _end_launch(job: Job, future: Future[Any]) -> None:
+    if future.cancelled():
+        job.cancel()
+    elif (error := future.exception()) is not None:
+        job.fail(error)
+    elif isinstance(future, _TimedFuture):
+        _finish(job, future.ran)
+    else:
+        job.finish(future.result(), job.unqueued_seconds())
+
+
+def _finish(job: Job, ran: Ran) -> None:
+    job.notes += ran.notes
+    job.finish(
+        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
+    )
+
+
+class _TimedFuture(Future[Any]):
+    ran: Ran
+
+
+class _Portability:
+    """What is worked out once about sending an implementation to a worker."""
+
+    def __init__(self, implementation: Callable[..., Any], kind: str) -> None:
+        self._pickling_refusal = None
+        try:
+            pack(implementation, [])
+        except Exception as error:
+            self._pickling_refusal = f"is another process, and the task cannot be pickled ({error})"
+        try:
+            names = list(inspect.signature(implementation).parameters)
+        except (TypeError, ValueError):  # Some built-in functions have no signature.
+            names = []
+        self._argument_names = names[1:] if kind == "opencl" else names
+
+    def refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        by_name = dict(zip(self._argument_names, args, strict=False)) | kwargs
+        return self._pickling_refusal or output_refusal(by_name)
+
+
+class _Lane:
+    """Runs calls in order on a few threads. They end when idle, so a resource needs no closing."""
+
+    def __init__(self, most_threads: int) -> None:
+        self._lock = threading.Lock()
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._spare_threads = most_threads
+
+    def put(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            if self._spare_threads:
+                threading.Thread(target=self._drain, name="dselect-dask", daemon=True).start()
+                self._spare_threads -= 1
+            self._waiting.append(call)
+
+    def _drain(self) -> None:
+        while call := self._next():
+            try:
+                call()
+            except BaseException:  # From a done-callback. The calls behind it must still run.
+                log.exception("a callback of a Dask task raised")
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._lock:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._spare_threads += 1
+            return None

@@ -1,0 +1,84 @@
+"""What dselect adds: an empty task's round trip beside the bare executor, and the time to import."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from harness import Figure, describe_machine, print_figures
+
+import dselect as ds
+
+ROUNDS = 41
+CALLS = 300
+TARGETS = {
+    ds.FixedResourcePolicy: 1.5,
+    ds.RoundRobinPolicy: 1.5,
+    ds.DynamicLoadPolicy: 1.5,
+    ds.AutoTunePolicy: 2.0,
+    ds.EarliestFinishPolicy: 2.0,
+}
+
+
+def nothing():
+    pass
+
+
+EMPTY = ds.Task("empty", cpu=nothing)
+
+
+def seconds_per_call(call):
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS
+
+
+async def seconds_per_await(call):
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        await call()
+    return (time.perf_counter() - start) / CALLS
+
+
+def figure(measure, pairs, target):
+    """Thread wake-ups drift severalfold, so each short turn is compared with the bare turn beside it."""
+    ratio = statistics.median(ours / bare for ours, bare in pairs)
+    ours, bare = (statistics.median(column) * 1e6 for column in zip(*pairs, strict=True))
+    return Figure(measure, ratio, at_most=target, note=f"{ours:.1f} us against {bare:.1f} us")
+
+
+def round_trip(policy_type, task, label, target):
+    with ThreadPoolExecutor(1) as pool, policy_type([pool]) as policy:
+        contestants = (lambda: policy.submit_and_wait(task), lambda: pool.submit(nothing).result())
+        pairs = [tuple(map(seconds_per_call, contestants)) for _ in range(ROUNDS)]
+    return figure(f"{policy_type.__name__}, {label}", pairs, target)
+
+
+async def async_round_trip():
+    with ThreadPoolExecutor(1) as pool:
+        async with ds.DynamicLoadPolicy([pool]) as policy:
+            ours = partial(policy.submit_and_wait_async, EMPTY)
+            bare = partial(asyncio.get_running_loop().run_in_executor, pool, nothing)
+            pairs = [(await seconds_per_await(ours), await seconds_per_await(bare)) for _ in range(ROUNDS)]
+    return figure("submit_and_wait_async over run_in_executor", pairs, 1.5)
+
+
+def import_time():
+    script = "import numpy, time; t = time.perf_counter(); import dselect; print(time.perf_counter() - t)"
+    runs = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7)]
+    return Figure("import dselect, after NumPy", statistics.median(runs) * 1e3, at_most=50, unit=" ms")
+
+
+def main():
+    print(describe_machine())
+    figures = [round_trip(policy_type, EMPTY, "Task", target) for policy_type, target in TARGETS.items()]
+    figures.append(round_trip(ds.DynamicLoadPolicy, lambda pool: pool.submit(nothing), "launcher", 1.5))
+    print_figures([*figures, asyncio.run(async_round_trip()), import_time()])
+
+
+if __name__ == "__main__":
+    main()

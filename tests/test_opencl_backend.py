@@ -1,0 +1,144 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from manual import counts
+
+import dselect as ds
+
+PROFILING = cl.command_queue_properties.PROFILING_ENABLE
+OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+COMPLETE = cl.command_execution_status.COMPLETE
+
+
+class Timed(ds.DynamicLoadPolicy):
+    reports = ds.Report.TIME
+
+
+def fill(queue, host, value, wait_for=None):
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, host.nbytes)
+    filled = cl.enqueue_fill_buffer(queue, buffer, np.int32(value), 0, host.nbytes, wait_for=wait_for)
+    return cl.enqueue_copy(queue, host, buffer, wait_for=[filled], is_blocking=False)
+
+
+@pytest.mark.parametrize("properties", [0, PROFILING, PROFILING | OUT_OF_ORDER])
+def test_a_launcher_is_done_when_all_that_it_enqueued_is(cl_context, properties):
+    queue = cl.CommandQueue(cl_context, properties=properties)
+    gate, host, events = cl.UserEvent(cl_context), np.zeros(64, np.int32), []
+    with ds.FixedResourcePolicy([queue]) as policy:
+        submission = policy.submit(lambda queue: events.append(fill(queue, host, 7, [gate])) or "value")
+        was_early = submission.wait(0.05)
+        gate.set_status(COMPLETE)
+        assert (was_early, submission.result(10), set(host)) == (False, "value", {7})
+    assert policy.stats()["opencl0"].busy_seconds > 0
+
+
+def test_a_launchers_error_lands_after_its_work(queue):
+    gate, events = cl.UserEvent(queue.context), []
+
+    def launcher(queue):
+        events.append(cl.enqueue_marker(queue, wait_for=[gate]))
+        raise KeyError
+
+    with ds.FixedResourcePolicy([queue]) as policy:
+        submission = policy.submit(launcher)
+        was_early = submission.wait(0.05)
+        gate.set_status(COMPLETE)
+        assert not was_early
+        assert isinstance(submission.exception(10), KeyError)
+
+
+def test_an_interrupt_in_a_launcher_propagates_and_frees_the_queue(queue):
+    def launcher(queue):
+        raise KeyboardInterrupt
+
+    with ds.FixedResourcePolicy([queue]) as policy, pytest.raises(KeyboardInterrupt):
+        policy.submit(launcher)
+    assert counts(policy) == (1, 0, 1, 0, 0)
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+def test_a_failed_event_fails_that_one_submission(queue, as_task):
+    def failing(queue):
+        event = cl.UserEvent(queue.context)
+        event.set_status(-5)
+        return event
+
+    with ds.FixedResourcePolicy([queue], capacity=1) as policy:
+        error = policy.submit(ds.Task("t", opencl=failing) if as_task else failing).exception(10)
+        assert isinstance(error, cl.Error)
+        assert policy.candidates[0].backend.is_fault(error)
+        assert policy.submit_and_wait(lambda queue: 1) == 1
+
+
+def test_a_failed_build_carries_its_log_and_is_no_device_fault(queue):
+    task = ds.Task(
+        "build", opencl=lambda q: cl.Program(q.context, "kernel void k() { no_such_name; }").build()
+    )
+    with ds.FixedResourcePolicy([queue]) as policy:
+        error = policy.submit(task).exception(60)
+        assert "no_such_name" in str(error)
+        assert not policy.candidates[0].backend.is_fault(error)
+
+
+def test_a_stalled_queue_holds_up_no_other(cl_context):
+    stalled, working = (cl.CommandQueue(cl_context, properties=PROFILING) for _ in range(2))
+    gate = cl.UserEvent(cl_context)
+    with ds.DynamicLoadPolicy([stalled, working]) as policy:
+        stuck = policy.submit(lambda queue: cl.enqueue_marker(queue, wait_for=[gate]))
+        try:
+            assert [policy.submit(lambda queue: queue).result(10) for _ in range(5)] == [working] * 5
+            assert not stuck.done()
+        finally:
+            gate.set_status(COMPLETE)
+
+
+def test_tasks_run_side_by_side_across_queues_and_can_be_cancelled_behind_one(cl_context):
+    barrier = threading.Barrier(3, timeout=10)
+    task = ds.Task("meet", opencl=lambda queue: barrier.wait())
+    with ds.RoundRobinPolicy([cl.CommandQueue(cl_context) for _ in range(2)]) as policy:
+        submissions = [policy.submit(task) for _ in range(3)]
+        assert submissions[2].cancel()
+        barrier.wait()
+    assert counts(policy) == (3, 2, 0, 1, 0)
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+def test_one_queue_runs_one_at_a_time_across_policies(queue, as_task):
+    busy = threading.Lock()
+
+    def alone(queue):
+        assert busy.acquire(blocking=False)
+        threading.Event().wait(0.001)
+        busy.release()
+        return True
+
+    task = ds.Task("alone", opencl=alone) if as_task else alone
+    with (
+        ds.FixedResourcePolicy([queue]) as a,
+        ds.FixedResourcePolicy([queue]) as b,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        assert all(pool.map(lambda policy: policy.submit_and_wait(task), [a, b] * 20))
+
+
+def test_a_queue_without_profiling_is_left_out_with_the_fix(queue):
+    with pytest.warns(ds.DselectWarning, match="PROFILING_ENABLE"):
+        policy = Timed([cl.CommandQueue(queue.context), queue])
+    assert policy.resources == [queue]
+
+
+def test_sub_devices_are_separate_silicon_and_whole_processors_are_not(cl_device, queue):
+    if not cl_device.type & cl.device_type.CPU or cl_device.max_compute_units < 2:
+        pytest.skip("needs a CPU device with two cores")
+    parts = cl_device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
+    context = cl.Context(parts)
+    queues = [cl.CommandQueue(context, device=part) for part in parts]
+    hosts = [np.zeros(8, np.int32) for _ in queues]
+    with ThreadPoolExecutor(1) as pool, ds.RoundRobinPolicy([*queues, queue, pool]) as policy:
+        assert [candidate.silicon for candidate in policy.candidates] == [0, 1, 2, 2]
+        for value, host in enumerate(hosts, 1):
+            policy.submit(ds.Task("fill", opencl=fill), host, value)
+    assert [set(host) for host in hosts] == [{1}, {2}]
