@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import dselect as ds
 from dselect.gemm import (
     GemmDesc,
     LaunchConfig,
@@ -68,8 +69,13 @@ def main():
         print(f"{m} x {n} x {k}: blocks of {config.block_m} x {config.block_n}")
 
     a, b = np.random.default_rng(0).random((2, 70, 70), np.float32)
-    np.testing.assert_allclose(matmul(a[:50], b[:, :60], config=config), a[:50] @ b[:, :60], rtol=1e-5)
-    print("The last plan gives NumPy's result.")
+    try:
+        product = matmul(a[:50], b[:, :60], config=config)
+    except ds.NoResourceError as error:
+        print(f"A plan needs an OpenCL device to run on: {error}")
+    else:
+        np.testing.assert_allclose(product, a[:50] @ b[:, :60], rtol=1e-5)
+        print("The last plan gives NumPy's result.")
 
 
 if __name__ == "__main__":

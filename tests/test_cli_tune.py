@@ -81,7 +81,7 @@ def test_the_fastest_right_answer_wins_and_gemm_and_matmul_use_it(
         if config != lazy:  # Doing nothing is fastest, and the last result is still in `out`.
             multiply(queue, product, config)
         if config == slow:
-            time.sleep(0.2)
+            time.sleep(0.1)
 
     monkeypatch.setattr(runner, "multiply", sabotaged)
     result = tune(capsys, SHAPE)

@@ -17,6 +17,7 @@ from dselect.gemm import (
     hardware,
 )
 from dselect.gemm.arch import FAMILIES, blackwell, cdna, cdna_mfma, generic, mobile, nvidia, rdna
+from dselect.gemm.device.gpu import check
 from dselect.gemm.heuristic import ranked_configs
 from dselect.gemm.limits import KNOWN
 
@@ -44,11 +45,11 @@ def test_every_family_is_a_plain_module_that_meets_the_protocol():
 )
 def test_every_candidate_fits_its_gpu(name, shape, dtype, threads, local_bytes, mask_block):
     gpu = replace(hardware(name), max_threads=threads, max_local_bytes=local_bytes, has_float64=True)
-    configs = list(ranked_configs(GemmDesc(*shape, dtype, gpu, mask_block=mask_block)))
+    desc = GemmDesc(*shape, dtype, gpu, mask_block=mask_block)
+    configs = list(ranked_configs(desc))
     assert len(set(configs)) == len(configs) > 0
     for config in configs:
-        assert config.threads_m * config.tile_m == config.block_m
-        assert config.threads_n * config.tile_n == config.block_n
+        check(gpu, desc, config)  # The launcher's own, which raises.
         fit = calculate_occupancy(
             gpu, config.threads_m * config.threads_n, config.local_bytes, config.registers
         )

@@ -24,7 +24,6 @@ def problem_key(desc: GemmDesc) -> str:
         "b resident": desc.b_resident,
         "gated": desc.gated,
         f"mask block {desc.mask_block}": desc.mask_block > 0,
-        f"{desc.hardware.compute_units} units": True,  # A sub-device has its parent's identity.
     }
     return ", ".join([f"{desc.m}x{desc.n}x{desc.k} {desc.dtype}", *filter(traits.get, traits)])
 

@@ -17,7 +17,11 @@ from dselect.gemm.residency import resident
 
 ROUNDS = 3  # The configurations take turns, so that a passing disturbance cannot pick the winner.
 TURN_SECONDS = 0.03
-HOPELESS = 2.0  # A configuration this many times slower than the best gets no further turns.
+
+# A configuration that much slower than the best gets no further turns, if its call is too long to blame on a
+# disturbance, such as OpenBLAS's threads spinning after the reference product.
+HOPELESS_RATIO = 2.0
+HOPELESS_SECONDS = 0.25
 
 
 @dataclass
@@ -72,7 +76,7 @@ def measure(
     for _ in range(ROUNDS):
         best = min(trial.seconds for trial in trials)
         for trial in trials:
-            if not trial.discarded and trial.seconds <= HOPELESS * best:
+            if not trial.discarded and trial.seconds <= max(HOPELESS_RATIO * best, HOPELESS_SECONDS):
                 _take_turn(queue, product, expected, trial, seconds=TURN_SECONDS)
     return trials
 
