@@ -1,0 +1,147 @@
+"""Values and exceptions, packed for the trip to or from a Dask worker.
+
+We pickle them ourselves, so that Dask never reads an argument as a task graph, a failure to pickle is told
+from a failure of the cluster, and pinned arguments can be taken out to travel on their own.
+"""
+
+import io
+import pickle
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from dselect.pinned import Pinned
+
+
+class Parcel:
+    """A pickled value, whose arrays Dask can send without copying them into the pickle."""
+
+    def __init__(self, data: bytes, buffers: Sequence[NDArray[np.uint8]]) -> None:
+        self._data = data
+        self._buffers = buffers
+        self.nbytes = len(data) + sum(buffer.nbytes for buffer in buffers)
+        self._opening = threading.Lock()
+        self._contents: list[Any] = []
+
+    def open(self, pinned: Sequence[Any] = ()) -> Any:
+        """The value, with the `pinned` that `pack` took out put back. Every call gives the same object."""
+        with self._opening:
+            if not self._contents:
+                # Off the wire, a buffer may be read-only, and start at any address.
+                self._buffers = [buffer.copy() for buffer in self._buffers]
+                self._contents.append(_Unpickler(self._data, self._buffers, pinned).load())
+            return self._contents[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self._data, self._buffers)
+
+    def __sizeof__(self) -> int:  # For the worker's memory accounting.
+        return self.nbytes
+
+
+def pack(value: Any, pinned: list[Pinned] | None = None) -> Parcel:
+    """Pickle `value`. Given a list, move any pinned values into that instead."""
+    file = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
+    pickler.pinned = pinned
+    pickler.dump(value)
+    # As arrays, unlike memory views, the buffers can be pickled again under any protocol that Dask picks.
+    return Parcel(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error from a worker: its traceback there, as text."""
+
+    def __init__(self, text: str, is_fault: bool) -> None:
+        super().__init__(text, is_fault)
+        self.is_fault = is_fault
+
+    def __str__(self) -> str:
+        return f"on the Dask worker:\n{self.args[0].rstrip()}"
+
+
+class PackedError:
+    """An exception in a form that can always travel, and that keeps its type wherever that can."""
+
+    def __init__(self, error: BaseException, *, is_fault: bool = False) -> None:
+        self._traceback = RemoteTraceback("".join(traceback.format_exception(error)), is_fault)
+        self._summary = "".join(traceback.format_exception_only(error)).strip()
+        forms = (error, _Rebuilt(error, error.args), _Rebuilt(error, (_message(error),)))
+        faithful = (
+            form for form in forms if (copy := _round_trip(form)) and _message(*copy) == _message(error)
+        )
+        self._parcel = pack(next(faithful, forms[-1])) if _round_trip(type(error)) else None
+
+    def reraise(self) -> NoReturn:
+        try:
+            error = self._parcel.open() if self._parcel else None
+        except Exception:  # Its class is in a module that only the worker has.
+            error = None
+        if not isinstance(error, BaseException):
+            error = RuntimeError(f"the task raised an error that cannot be rebuilt here: {self._summary}")
+        raise error from self._traceback
+
+
+class _Rebuilt:
+    """Unpickles as an exception like `error`, without its `__init__` or the attributes that cannot travel."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...]) -> None:
+        self._error = error
+        self._args = args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        attributes = {name: value for name, value in vars(self._error).items() if _round_trip(value)}
+        return _rebuild, (type(self._error), self._args, attributes)
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _round_trip(value: Any) -> list[Any]:
+    """A list of one copy made by pickling, or an empty one."""
+    try:
+        return [pack(value).open()]
+    except Exception:
+        return []
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _pinned_value(index: int) -> NoReturn:
+    raise pickle.UnpicklingError("only Parcel.open can put a pinned value back")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    pinned: list[Pinned] | None
+
+    def reducer_override(self, value: Any) -> Any:
+        if self.pinned is None or not isinstance(value, Pinned):
+            return super().reducer_override(value)
+        self.pinned.append(value)
+        return _pinned_value, (len(self.pinned) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, buffers: Sequence[Any], pinned: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        self._pinned = pinned
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _pinned_value.__name__):
+            return self._pinned.__getitem__
+        return super().find_class(module, name)
