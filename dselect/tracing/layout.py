@@ -8,9 +8,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from numbers import Real
 
-from dselect.backend import BackendBase
 from dselect.selection import Candidate
-from dselect.tracing.trace import Record
+from dselect.tracing.trace import Record, keeps_real_time
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +23,7 @@ class Bar:
     seconds: float
     queued_seconds: float
     predicted_seconds: float | None
+    """For the run and the transfer together."""
     transfer_seconds: float
     outcome: str
     """One of "completed", "cancelled", and "failed: " with the type of the exception."""
@@ -50,7 +50,7 @@ class Lane:
     def prediction_error(self) -> float | None:
         """The median of the predictions' errors, relative to the real times."""
         errors = [
-            abs(bar.predicted_seconds - bar.seconds) / bar.seconds
+            abs(bar.predicted_seconds / (bar.seconds + bar.transfer_seconds) - 1)
             for bar in self.bars
             if bar.predicted_seconds is not None and bar.seconds and bar.outcome == "completed"
         ]
@@ -74,7 +74,7 @@ def arrange(policies: Sequence[tuple[str, Sequence[Candidate]]], records: Sequen
         by_policy[record.policy_index].append(record)
     starts = {index: min(record.submitted_at for record in own) for index, own in by_policy.items()}
     # A simulation's clock has nothing to do with any other, so its timeline starts at zero.
-    real_starts = {index: start for index, start in starts.items() if _keeps_real_time(policies[index][1])}
+    real_starts = {index: start for index, start in starts.items() if keeps_real_time(policies[index][1][0])}
     trace_start = min(real_starts.values(), default=0.0)
 
     timelines = []
@@ -112,9 +112,9 @@ def _bars(records: list[Record], origin: float, concurrency: int) -> list[Bar]:
         row = _choose_row(row_starts, record, seconds, concurrency)
         if row == len(row_starts):
             row_starts.append(math.inf)
-        start = min(record.ended_at, row_starts[row]) - seconds
+        start = record.ended_at
         if seconds:
-            row_starts[row] = start
+            start = row_starts[row] = min(record.ended_at, row_starts[row]) - seconds
         bars.append(
             Bar(
                 task=record.task,
@@ -141,10 +141,6 @@ def _choose_row(row_starts: list[float], record: Record, seconds: float, concurr
         if row_starts[row] - seconds >= record.submitted_at - 1e-9:
             return row
     return len(row_starts)
-
-
-def _keeps_real_time(candidates: Sequence[Candidate]) -> bool:
-    return type(candidates[0].backend).now is BackendBase.now
 
 
 def _duration(value: object) -> float | None:

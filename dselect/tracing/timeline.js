@@ -84,10 +84,12 @@ function drawLane({ canvas, rows, bars }) {
       pen.fillStyle = "#fff";
       pen.fillText([`${bar.task} ${bar.shapes}`, bar.task].find(fits) ?? "", left + 4, top + 14);
     }
-    if (bar.predicted !== null && x(bar.start + bar.predicted) > 0) {
+    // A prediction covers the transfer too, which the bar does not.
+    const predictedEnd = bar.start + bar.predicted - bar.transfer;
+    if (bar.predicted !== null && x(predictedEnd) > 0) {
       // Alternate heights, so that a prediction that runs on under the next bar can be told from its own.
       pen.fillStyle = ink;
-      pen.fillRect(left, top + BAR_HEIGHT + 1 + (index % 2) * 3, length(left, bar.start + bar.predicted), 2);
+      pen.fillRect(left, top + BAR_HEIGHT + 1 + (index % 2) * 3, length(left, predictedEnd), 2);
     }
   }
 }
@@ -122,10 +124,9 @@ function showTooltip(lane, event) {
     bar.task,
     bar.shapes,
     bar.outcome !== "completed" && bar.outcome,
-    `real: ${duration(bar.seconds)}`,
+    `real: ${duration(bar.seconds)}${bar.transfer ? ` + ${duration(bar.transfer)} of transfer` : ""}`,
     `predicted: ${bar.predicted === null ? "none" : duration(bar.predicted)}`,
     `queued: ${duration(bar.queued)}`,
-    bar.transfer && `transfer: ${duration(bar.transfer)}`,
   ].filter(Boolean).join("\n");
   tooltip.style.left = `${Math.min(event.clientX + 12, innerWidth - tooltip.offsetWidth - 20)}px`;
   tooltip.style.top = `${Math.min(event.clientY + 16, innerHeight - tooltip.offsetHeight - 4)}px`;

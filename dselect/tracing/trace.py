@@ -8,8 +8,9 @@ from collections import deque
 from types import TracebackType
 from typing import NamedTuple, Self
 
+from dselect.backend import BackendBase
 from dselect.policy import PolicyBase
-from dselect.selection import Outcome
+from dselect.selection import Candidate, Outcome
 
 # About 40 MB of memory, and a page that a browser still draws smoothly.
 DEFAULT_LIMIT = 100_000
@@ -91,7 +92,8 @@ class Trace:
         try:
             if kind is None:  # What was submitted in the block belongs in its trace.
                 for follower in self._followers:
-                    if any(candidate.in_flight for candidate in follower.policy.candidates):
+                    # Waiting would not move a simulation's clock.
+                    if any(each.in_flight and keeps_real_time(each) for each in follower.policy.candidates):
                         follower.policy.submission_group().wait()
         finally:
             self.close()
@@ -122,6 +124,10 @@ class _Follower(NamedTuple):
         with self.trace._lock:
             self.trace._records.append(record)
             self.trace._seen += 1
+
+
+def keeps_real_time(candidate: Candidate) -> bool:
+    return type(candidate.backend).now is BackendBase.now
 
 
 def check_path(path: str | os.PathLike[str]) -> str:
