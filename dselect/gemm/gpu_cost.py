@@ -81,11 +81,25 @@ def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
 
 
 def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
-    """The 32-bit registers that a thread needs. `benchmarks/gpu_resources.py` checks this estimate."""
+    """The 32-bit registers that a thread needs: its data, and what each compiler adds to that.
+
+    The additions are fitted to clang 19 and ptxas 13, and `benchmarks/gpu_resources.py` checks them.
+    Architectures with no compiler to check against are taken to be like NVIDIA's.
+    """
     words = desc.accumulator_bytes // 4
-    accumulators = layout.tile_m * layout.tile_n
-    fragments = 2 * (layout.tile_m + layout.tile_n)
-    in_flight = (
-        0 if layout.kernel == "direct" else hot_loop(desc, layout).global_loads * copy_width(desc, layout)
-    )
-    return words * (accumulators + fragments + in_flight) + 24
+    family, kernel = desc.hardware.family, layout.kernel
+    sums = words * layout.tile_m * layout.tile_n
+    counts = hot_loop(desc, layout)
+    fragments = counts.local_reads if kernel == "mfma" else words * (layout.tile_m + layout.tile_n)
+    prefetched = words * counts.local_writes * copy_width(desc, layout)
+    data = sums + (2 if STAGES[kernel] == 2 else 1) * fragments + prefetched
+
+    if family not in ("cdna", "rdna"):
+        # Without barriers in its way, ptxas reads a step ahead by itself.
+        return data + {"single": 8 + data // 10, "direct": fragments + 16}.get(kernel, 22)
+    if STAGES[kernel] < 2:
+        return data + 10
+    addresses = 12 + layout.block_k * 7 // 16  # Paired local reads reach only so far from their base.
+    if kernel == "pipelined" and family == "cdna" and words == 1:
+        return data + addresses + sums // 2  # Packed multiply-adds need their operands in aligned pairs.
+    return data + addresses + data // (5 if family == "rdna" and words == 2 else 16)
