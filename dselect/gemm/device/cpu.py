@@ -22,7 +22,15 @@ MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More only makes 
 MOST_SCRATCH_BYTES = 2**31
 PACK_ITEM_ROWS = 256
 
-_FILES = ("cpu_vectors.cl", "cpu_plan.cl", "cpu_pack.cl", "cpu_tile.cl", "cpu_store.cl", "cpu_gemm.cl")
+_FILES = (
+    "cpu_vectors.cl",
+    "cpu_plan.cl",
+    "cpu_pack.cl",
+    "cpu_operands.cl",
+    "cpu_tile.cl",
+    "cpu_store.cl",
+    "cpu_gemm.cl",
+)
 _STRIDES = struct.Struct("4q")
 _ALL_STRIDES = struct.Struct("16q")
 _ONE = (1,)
@@ -34,8 +42,6 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
         raise ValueError(
             f"unknown kernel form {config.kernel!r}; those for processors are {', '.join(FORMS)}"
         )
-    if hardware.family != "cpu":
-        raise ValueError(f"the {config.kernel!r} form is for processors, and {hardware.name} is not one")
     if (config.threads_m, config.threads_n) != (1, 1):
         raise ValueError(
             f"{config.threads_m} x {config.threads_n} threads exceed the limit of the {config.kernel!r} form, "
@@ -110,8 +116,11 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
     masked = product.masked
     transposed = config.transposed and not (masked or fused.gated)
     a, a_resident, b, b_resident = product.a, product.a_resident, product.b, product.b_resident
+    out_view, c_view = product.out, product.c
     if transposed:
         a, a_resident, b, b_resident = b.mT, b_resident, a.mT, a_resident
+        if not fused.arrays and (product.m == 1 or out_view.strides[1] == item_bytes):
+            out_view, c_view, transposed = out_view.mT, None if c_view is None else c_view.mT, False
     batch, m, k = a.shape
     n = b.shape[2] // (1 + fused.gated)
 
@@ -128,12 +137,13 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
             b_array = _resident_tiles(queue, program, config, b_resident, b, 1 + fused.gated)
         else:
             b_array = session.read(b)
-        out = session.write(product.out)
-        c = out if product.c is None else session.read(product.c)
+        out = session.write(out_view)
+        c = out if c_view is None else session.read(c_view)
 
         problem = Problem(
             batch, m, n, k, max(item_bytes, 4), session.workspace.hardware.compute_units, fused.gated,
             transposed, pack_a, a_array.strides[1], b_in_tiles, product.mask_block if masked else 0,
+            fused is IDENTITY and product.alpha == 1 and product.c is None and product.out_mask is None and item_bytes > 2,
         )  # fmt: skip
         plan = make_plan(problem, config)
         strides = _ALL_STRIDES.pack(

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     a_row: int = 0  # The distance between rows of an `a` that is read in place.
     b_in_tiles: bool = False
     mask_block: int = 0
+    sums_are_result: bool = False
 
 
 class Fields(NamedTuple):
@@ -46,6 +47,7 @@ class Fields(NamedTuple):
     split_k: int
     units: int
     grain: int
+    sums_are_result: int
     pack_a: int
     b_tile: int
     look_ahead: int
@@ -54,9 +56,9 @@ class Fields(NamedTuple):
     a_mask_columns: int
     shared_reals: int
     worker_reals: int
-    packed_a_at: int
-    packed_b_at: int
+    unit_reals: int
     strip_at: int
+    packed_a_at: int
     sums_at: int
     packed_row: int
     sums_row: int
@@ -87,6 +89,8 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     block_m = min(config.block_m, m)
     block_n = round_up(min(ceil_div(config.block_n, sides), n), config.tile_n)
     panel_n = min(round_up(ceil_div(config.panel_n, sides), config.tile_n) or block_n, block_n)
+    if config.kernel == "cpu_stream":
+        panel_n = config.tile_n
     unit_k = min(round_up(ceil_div(k, config.split_k), line), k)
     block_k = min(config.block_k, unit_k)
     blocks_m, blocks_n, split_k = ceil_div(m, block_m), ceil_div(n, block_n), ceil_div(k, unit_k)
@@ -99,14 +103,13 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     # length is a power of two out of each other's cache sets.
     packed_row = round_up(block_k, line) + line
     sums_row = round_up(sides * block_n, line) + line
-    unit_sums = block_m * sums_row
+    unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
     sums_wait = split_k == 1 and (k > block_k or problem.transposed)
-    packed_b_at = 0
-    strip_at = packed_b_at + (0 if problem.b_in_tiles else sides * panel_n * packed_row)
+    strip_at = 0 if problem.b_in_tiles else sides * panel_n * packed_row
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
-    worker_reals = sums_at + (unit_sums if sums_wait else 0)
-    shared_reals = line + (units * unit_sums if split_k > 1 else 0)
+    worker_reals = sums_at + (unit_reals if sums_wait else 0)
+    shared_reals = line + (units * unit_reals if split_k > 1 else 0)
 
     mask_block = min(problem.mask_block, max(m, n, k))
     fields = Fields(
@@ -124,6 +127,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         split_k=split_k,
         units=units,
         grain=grain,
+        sums_are_result=problem.sums_are_result,
         pack_a=problem.pack_a,
         b_tile=k * config.tile_n if problem.b_in_tiles else 0,
         look_ahead=_look_ahead(config, block_k, packed_row if problem.pack_a else problem.a_row),
@@ -133,7 +137,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         shared_reals=shared_reals,
         worker_reals=worker_reals,
         packed_a_at=packed_a_at,
-        packed_b_at=packed_b_at,
+        unit_reals=unit_reals,
         strip_at=strip_at,
         sums_at=sums_at,
         packed_row=packed_row,

@@ -80,9 +80,9 @@ OUTLINE void pack(const __global stored *from, long row_stride, long column_stri
 }
 
 // Packs a whole resident operand, once. Each work-item takes `item_rows` rows of one matrix of the batch.
-__kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec))) FULL_WIDTH
-void pack_whole(const __global stored *from, Strides strides, long rows, long columns, long item_rows,
-                __global packed *to, Strides to_strides)
+// The `column` of `to_strides` is the distance between tiles.
+KERNEL void pack_whole(const __global stored *from, Strides strides, long rows, long columns, long item_rows,
+                       __global packed *to, Strides to_strides)
 {
     Range mine = take(get_global_id(0) * item_rows, item_rows, rows);
     long batch = get_global_id(1);

@@ -1,14 +1,16 @@
 // What the launcher tells the kernel. Shapes, strides and block sizes are data, so they never cause a build.
-// Keep the fields in step with Plan in device/cpu_plan.py.
+
+#define SIDES (1 + GATED)  // a gated epilogue needs the same columns from both halves of the product
 
 // Where a batch of matrices lies in its buffer, in elements.
 typedef struct {
     long offset, batch, row, column;
 } Strides;
 
+// Keep this in step with Fields in device/cpu_plan.py.
 typedef struct {
     Strides a, b, c, out;
-    long m, n, k;  // of the product that is computed; with a gated epilogue, n is the width of one half
+    long m, n, k;     // of the product that is computed; with a gated epilogue, n is the width of one half
     long transposed;  // a and b are the user's b.T and a.T, so the sums are those of out.T
 
     long block_m, block_n, unit_k;  // one unit of work
@@ -16,14 +18,15 @@ typedef struct {
     long blocks_m, blocks_n, split_k, units;
     long grain;  // units that a worker takes at a time
 
-    long pack_a;      // whether a has to be copied into rows of `packed`
-    long b_tile;      // for a b that is already in tiles, the distance between them; otherwise 0
-    long look_ahead;  // how far ahead of its reads the register tile prefetches, in elements
+    long sums_are_result;  // nothing is left to do to a finished sum, so it can go from register to `out`
+    long pack_a;           // a cannot be read in place
+    long b_tile;           // for a b that is already packed, the distance between its tiles; otherwise 0
+    long look_ahead;       // see Tile
 
     long mask_block, out_mask_columns, a_mask_columns;
 
-    // The scratch buffer, in reals. The `_at` offsets count from the start of one worker's share.
-    long shared_reals, worker_reals, packed_a_at, packed_b_at, strip_at, sums_at;
+    // The scratch buffer, in reals. A worker's share starts with packed b, and has the rest at these offsets.
+    long shared_reals, worker_reals, unit_reals, strip_at, packed_a_at, sums_at;
     long packed_row, sums_row;  // row strides
 } Plan;
 
@@ -36,21 +39,34 @@ INLINE long size(Range range) { return range.end - range.begin; }
 // `length` items from `begin`, or as many as there are before `end`.
 INLINE Range take(long begin, long length, long end) { return (Range){begin, min(begin + length, end)}; }
 
-// As take(), but stopping at the edge of a mask block if there is a mask.
-INLINE Range take_within_block(long begin, long length, long end, long mask_block)
+// One flag to a square block. Without flags, everything is one live block.
+typedef struct {
+    const __global uchar *flags;
+    long columns, block;
+} Mask;
+
+// As take(), but stopping at the edge of a block.
+INLINE Range take_within_block(Mask mask, long begin, long length, long end)
 {
-    return take(begin, mask_block ? min(length, mask_block - begin % mask_block) : length, end);
+    return take(begin, mask.flags ? min(length, mask.block - begin % mask.block) : length, end);
 }
 
-// Whether a mask has a true block that touches these rows and columns. A missing mask is all true.
-INLINE bool any_live(const __global uchar *mask, long mask_columns, long mask_block, Range rows, Range columns)
+// Whether a live block touches these rows and columns.
+INLINE bool any_live(Mask mask, Range rows, Range columns)
 {
-    if (!mask)
+    if (!mask.flags)
         return true;
-    long first_column = columns.begin / mask_block;
-    ROLLED for (long i = rows.begin / mask_block; i * mask_block < rows.end; i++)
-        ROLLED for (long j = first_column; j * mask_block < columns.end; j++)
-            if (mask[i * mask_columns + j])
+    const long first_column = columns.begin / mask.block;
+    ROLLED for (long i = rows.begin / mask.block; i * mask.block < rows.end; i++)
+        ROLLED for (long j = first_column; j * mask.block < columns.end; j++)
+            if (mask.flags[i * mask.columns + j])
                 return true;
     return false;
 }
+
+// A block of the result, or of a split k one part of that.
+typedef struct {
+    long batch;
+    Range rows, columns, depth;
+    __global real *sums;
+} Unit;

@@ -3,69 +3,106 @@
 typedef struct {
     __global stored *out;
     const __global stored *c;  // null when beta is 0
-    const __global uchar *out_mask;
     real alpha, beta;
 } Result;
 
-// Finished sums, seen the same way round as the result. A gated epilogue's second half is `other_half` on.
+// One row of the result and of what goes into it. Each pointer is to column 0, even where only a later
+// part of the row exists.
 typedef struct {
-    const __global real *first;
-    long row, column, other_half;
-} Sums;
+    long batch, row;
+    __global stored *out;
+    const __global real *sums;
+    const __global stored *c;
+    long c_column;
+    long sums_side, c_side;  // from one half of a gated product to the other
+    real alpha, beta;
+} Row;
 
-INLINE vec load_sums(const __global real *from, long stride, int count)
+INLINE void store_vector(Row row, long column, int count EPILOGUE_PARAMS)
 {
-    if (stride == 1)
-        return load_reals(from);  // rows of sums are padded, so this may run past `count`
-    Lanes lanes;
-    UNROLLED for (int i = 0; i < WIDTH; i++)
-        lanes.lane[i] = from[min(i, count - 1) * stride];
-    return lanes.all;
+    vec z[SIDES];
+    UNROLLED for (int side = 0; side < SIDES; side++) {
+        // Rows of sums are padded, so this may read past `count`.
+        z[side] = row.alpha * load_reals(row.sums + side * row.sums_side + column);
+        if (row.c)
+            z[side] += row.beta * load_some(row.c + side * row.c_side + column * row.c_column, row.c_column, count);
+    }
+    store_some(epilogue(z[0], z[GATED], row.batch, row.row, column, count EPILOGUE_ARGS), row.out + column, count);
 }
 
-INLINE void store_row(const Plan *plan, Result result, Sums sums, long batch, long row, long column,
-                      long end EPILOGUE_PARAMS)
+INLINE __global stored *row_of_out(const Plan *plan, const Result *result, long batch, long row)
 {
-    __global stored *out = result.out + plan->out.offset + batch * plan->out.batch + row * plan->out.row;
-    const long c_row = plan->c.offset + batch * plan->c.batch + row * plan->c.row, c_step = plan->c.column;
-    ROLLED for (; column < end; column += WIDTH, sums.first += WIDTH * sums.column) {
-        int count = min(end - column, (long)WIDTH);
-        vec z[2];
-        UNROLLED for (int side = 0; side <= GATED; side++) {
-            z[side] = result.alpha * load_sums(sums.first + side * sums.other_half, sums.column, count);
-            if (result.c)
-                z[side] += result.beta * load_some(result.c + c_row + (column + side * plan->n) * c_step, c_step, count);
-        }
-        store_some(epilogue(z[0], z[GATED], batch, row, column, count EPILOGUE_ARGS), out + column, count);
+    return result->out + plan->out.offset + batch * plan->out.batch + row * plan->out.row;
+}
+
+// `sums` is the corner of these rows and columns.
+OUTLINE void store(const Plan *plan, const Result *result, const __global real *sums, long batch, Range rows,
+                   Range columns EPILOGUE_PARAMS)
+{
+    const Strides c = plan->c;
+    const long out_row = plan->out.row, sums_row = plan->sums_row;
+    Row row = {
+        .batch = batch,
+        .row = rows.begin,
+        .out = row_of_out(plan, result, batch, rows.begin),
+        .sums = sums - columns.begin,
+        .c = result->c ? result->c + c.offset + batch * c.batch + rows.begin * c.row : 0,
+        .c_column = c.column,
+        .sums_side = plan->block_n,
+        .c_side = plan->n * c.column,
+        .alpha = result->alpha,
+        .beta = result->beta,
+    };
+    ROLLED for (; row.row < rows.end; row.row++, row.out += out_row, row.sums += sums_row) {
+        long column = columns.begin;
+        ROLLED for (; column + WIDTH <= columns.end; column += WIDTH)
+            store_vector(row, column, WIDTH EPILOGUE_ARGS);
+        if (column < columns.end)
+            store_vector(row, column, columns.end - column EPILOGUE_ARGS);
+        if (row.c)
+            row.c += c.row;
     }
 }
 
-INLINE void store_zeros(const Plan *plan, Result result, long batch, long row, Range columns)
+OUTLINE void store_zeros(const Plan *plan, const Result *result, long batch, Range rows, Range columns)
 {
-    __global stored *out = result.out + plan->out.offset + batch * plan->out.batch + row * plan->out.row;
-    ROLLED for (long column = columns.begin; column < columns.end; column += WIDTH)
-        store_some(0, out + column, columns.end - column);
+    ROLLED for (long row = rows.begin; row < rows.end; row++) {
+        __global stored *out = row_of_out(plan, result, batch, row);
+        ROLLED for (long column = columns.begin; column < columns.end; column += WIDTH)
+            store_some(0, out + column, columns.end - column);
+    }
 }
 
-// Stores these rows and columns of the result. The sums of a dead block of out_mask are never looked at.
-OUTLINE void store(const Plan *plan, const Result *result, const Sums *sums, long batch, Range rows,
-                   Range columns EPILOGUE_PARAMS)
+// As store(), for rows within one row of out_mask. The sums of a dead block are never looked at.
+INLINE void store_masked(const Plan *plan, const Result *result, Mask mask, const __global real *sums,
+                         long batch, Range rows, Range columns EPILOGUE_PARAMS)
 {
-    const long block = result->out_mask ? plan->mask_block : 0;
-    Range band, run;
-    ROLLED for (long top = rows.begin; top < rows.end; top = band.end) {
-        band = take_within_block(top, size(rows), rows.end, block);
-        ROLLED for (long left = columns.begin; left < columns.end; left = run.end) {
-            run = take_within_block(left, size(columns), columns.end, block);
-            bool live = any_live(result->out_mask, plan->out_mask_columns, block, band, run);
-            ROLLED for (long row = band.begin; row < band.end; row++) {
-                Sums here = *sums;
-                here.first += (row - rows.begin) * here.row + (left - columns.begin) * here.column;
-                if (live)
-                    store_row(plan, *result, here, batch, row, left, run.end EPILOGUE_ARGS);
-                else
-                    store_zeros(plan, *result, batch, row, run);
-            }
+    Range run;
+    ROLLED for (long left = columns.begin; left < columns.end; left = run.end) {
+        run = take_within_block(mask, left, size(columns), columns.end);
+        if (any_live(mask, rows, run))
+            store(plan, result, sums + left - columns.begin, batch, rows, run EPILOGUE_ARGS);
+        else
+            store_zeros(plan, result, batch, rows, run);
+    }
+}
+
+// Stores the sums of a transposed product, turning them round in place, a square at a time.
+OUTLINE void store_transposed(const Plan *plan, const Result *result, __global real *sums, long batch,
+                              Range rows, Range columns EPILOGUE_PARAMS)
+{
+    const long sums_row = plan->sums_row;
+    ROLLED for (long j = 0; j < size(columns); j += WIDTH) {
+        ROLLED for (long i = 0; i < size(rows); i += WIDTH) {
+            __global real *corner = sums + i * sums_row + j;
+            vec square[WIDTH];
+            UNROLLED for (int line = 0; line < WIDTH; line++)
+                square[line] = load_reals(corner + line * sums_row);
+            transpose(square);
+            UNROLLED for (int line = 0; line < WIDTH; line++)
+                store_reals(square[line], corner + line * sums_row);
+            store(plan, result, corner, batch, take(columns.begin + j, WIDTH, columns.end),
+                  take(rows.begin + i, WIDTH, rows.end) EPILOGUE_ARGS);
         }
     }
 }

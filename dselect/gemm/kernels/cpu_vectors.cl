@@ -33,19 +33,22 @@ typedef JOIN(REAL, WIDTH) vec;
 #define INLINE static inline __attribute__((always_inline)) FULL_WIDTH
 // Big functions stay apart, so that each is compiled once and has the registers to itself.
 #define OUTLINE static __attribute__((noinline)) FULL_WIDTH
+// The type hint stops Intel's compiler from vectorising across work-items, of which there is one a group.
+#define KERNEL __kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec))) FULL_WIDTH
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
 
 #define LINE_BYTES 64
 #define LINE(type) (LINE_BYTES / (int)sizeof(type))
 
-// PoCL compiles for the processor itself and ignores the prefetch() built-in. Others compile to SPIR first.
-#if defined(__x86_64__) || defined(__aarch64__)
+// OpenCL's own prefetch() does nothing on PoCL, and on Intel's runtime is a call that spills every register.
+// Both take Clang's built-in. It may be given any address, so nothing here checks bounds before prefetching.
+#if defined(__x86_64__) || defined(__aarch64__) || defined(cl_intel_vec_len_hint)
 #define prefetch_l1(address) __builtin_prefetch((const void *)(size_t)(address), 0, 3)
 #define prefetch_l2(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #else
-#define prefetch_l1(address) prefetch((const __global uchar *)(address), 1)
-#define prefetch_l2(address) prefetch_l1(address)
+#define prefetch_l1(address) ((void)0)
+#define prefetch_l2(address) ((void)0)
 #endif
 
 // Some drivers leave vloadn as a call or split it, so vectors are read through an unaligned pointer type.
