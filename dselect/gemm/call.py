@@ -83,6 +83,10 @@ def parse(
     a, a_resident = (a.array, a) if isinstance(a, Resident) else (np.asarray(a), None)
     b, b_resident = (b.array, b) if isinstance(b, Resident) else (np.asarray(b), None)
     dtype = _product_dtype(a.dtype, b.dtype)
+    if out is not None:
+        out = _writable(out)
+        if epilogue is None and out.dtype != dtype:
+            np.matmul.resolve_dtypes((a.dtype, b.dtype, out.dtype))  # NumPy checks dtypes before shapes
     batch_shape, m, n, k = _dimensions(a, b)
 
     alpha, beta = _coefficient("alpha", alpha), _coefficient("beta", beta)
@@ -100,8 +104,6 @@ def parse(
         raise TypeError(f"epilogue is a {type(epilogue).__name__}; pass a function of the product")
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config is a {type(config).__name__}; pass a GemmConfig, as from get_best_config")
-    if isinstance(out, tuple) and len(out) == 1:
-        (out,) = out
     mask_block = _block_size(mask_block)
     if a_mask is not None:
         a_mask = fit_mask("a_mask", _boolean("a_mask", a_mask), a.shape, (-2,) * (a.ndim == 1), mask_block)
@@ -118,7 +120,7 @@ def parse(
         fit_mask("out_mask", out_mask, call.shape, call.lost_axes, mask_block)
     if out is None:
         _check_memory(call)
-    else:
+    elif epilogue is None:  # which would decide the result's shape and dtype
         _check_out(call, out)
     return call
 
@@ -168,35 +170,39 @@ def _hollow(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.ndarray(shape, dtype, np.zeros(1, dtype), strides=(0,) * len(shape))
 
 
-def _check_out(call: Call, out: Any) -> None:
-    if not isinstance(out, np.ndarray) or not out.flags.writeable:
-        np.matmul(np.ones((1, 1)), np.ones((1, 1)), out=out)  # raises, in NumPy's words
-        raise TypeError(f"out is a {type(out).__name__}; pass a writable NumPy array")
-    if call.epilogue is not None:
-        return  # it decides the shape and the dtype
+def _writable(out: Any) -> Array:
+    array = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+    if isinstance(array, np.ndarray) and array.flags.writeable:
+        return array
+    np.matmul(np.ones((1, 1)), np.ones((1, 1)), out=out)  # raises, in NumPy's words
+    raise TypeError(f"out is a {type(out).__name__}; pass a writable NumPy array")
+
+
+def _check_out(call: Call, out: Array) -> None:
     if out.dtype != call.dtype:
         np.matmul.resolve_dtypes((call.dtype, call.dtype, out.dtype))
     if out.shape != call.shape:
-        # NumPy lets a few other shapes pass. Ask it, with nothing to multiply.
-        a_shape = (*call.a.shape[:-1], 0)
-        b_shape = (*call.b.shape[:-2], 0, call.n) if call.b.ndim > 1 else (0,)
-        np.matmul(np.empty(a_shape, bool), np.empty(b_shape, bool), out=_hollow(out.shape, bool))
+        # NumPy lets a few other shapes pass. Ask it, with next to nothing to multiply.
+        k = min(call.k, 1)
+        a_shape = (*call.a.shape[:-1], k)
+        b_shape = (*call.b.shape[:-2], k, call.n) if call.b.ndim > 1 else (k,)
+        np.matmul(_hollow(a_shape, bool), _hollow(b_shape, bool), out=_hollow(out.shape, bool))
 
 
 def _check_memory(call: Call) -> None:
     """Linux may grant an allocation that it cannot back, and kill the process minutes later."""
     nbytes = call.size * call.dtype.itemsize
     smallest_bytes = nbytes if call.epilogue is None else nbytes // 2  # a gated one needs only half
-    if smallest_bytes > _memory_bytes():
+    if smallest_bytes > memory_bytes():
         raise MemoryError(
             f"the {call.dtype} product of shape {call.shape} takes {nbytes / 2**30:,.1f} GiB "
-            f"({nbytes:,} bytes), and this machine has {_memory_bytes() / 2**30:,.1f} GiB of memory; "
+            f"({nbytes:,} bytes), and this machine has {memory_bytes() / 2**30:,.1f} GiB of memory; "
             "multiply it in parts, or pass a numpy.memmap as out"
         )
 
 
 @cache
-def _memory_bytes() -> float:
+def memory_bytes() -> float:
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, OSError, ValueError):  # Windows, where a failed allocation says so at once

@@ -30,7 +30,6 @@ OPERATIONS = {
     "reciprocal": Operation(np.reciprocal, "1 / {0}", rounds=True),
     "square": Operation(np.square, "{0} * {0}", rounds=True),
     "cube": Operation(lambda x: x**3, "{0} * {0} * {0}", rounds=True),
-    "power": Operation(np.power, "pow({0}, {1})", rounds=True),
     "sqrt": Operation(np.sqrt, "sqrt({0})", rounds=True),
     "exp": Operation(np.exp, "ep_exp({0})", rounds=True),
     "tanh": Operation(np.tanh, "ep_tanh({0})", rounds=True),

@@ -33,6 +33,11 @@ class GemmTask(Task):
             )
         if kind == "cpu" and kwargs.get("config") is not None:
             return "runs NumPy, and config= is for the OpenCL kernel"
+        is_remote_device = kind == "opencl" and not is_queue(target)  # as on a Dask worker
+        if is_remote_device and hasattr(target, "device"):
+            reason = _dtype_refusal(target.device, parse(*args, **kwargs))
+            if reason is not None:
+                return reason
         return super().refusal(kind, target, args, kwargs)
 
 
@@ -48,9 +53,13 @@ def shares_our_memory(resource: Any) -> bool:
 def queue_refusal(queue: cl.CommandQueue, call: Call) -> str | None:
     from dselect.gemm.device import runner
 
+    return _dtype_refusal(queue.device, call) or runner.refusal(queue.device, call.dtype, call.config)
+
+
+def _dtype_refusal(device: cl.Device, call: Call) -> str | None:
     if call.dtype.char not in "efd":
         return f"has no kernel for {call.dtype} (only float16, float32 and float64)"
-    return runner.refusal(queue.device, call.dtype, call.config)
+    return "has no float64 support" if call.dtype.char == "d" and not device.double_fp_config else None
 
 
 def run_on_queue(queue: cl.CommandQueue, call: Call) -> Any:

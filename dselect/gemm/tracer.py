@@ -26,8 +26,9 @@ _ON_BOOLEANS: dict[Any, str] = {
     np.bitwise_xor: "logical_xor",
     np.invert: "logical_not",
 }
-_UFUNCS = {operation.numpy: name for name, operation in OPERATIONS.items()}
-_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}  # far cheaper than pow()
+_UFUNCS = {np.power, *_ON_BOOLEANS, *(operation.numpy for operation in OPERATIONS.values())}
+# Other powers would need the driver's pow(), which is slow, and on PoCL 3.1 overflows for 1e-7 ** 700.
+_POWERS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
 
 
 def trace(
@@ -126,7 +127,7 @@ class Tracer(NDArrayOperatorsMixin):
         recording = self._recording
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         (out,) = options.pop("out", [None])[:1]
-        if method != "__call__" or (ufunc not in _UFUNCS and ufunc not in _ON_BOOLEANS):
+        if method != "__call__" or ufunc not in _UFUNCS:
             recording.refuse(f"it uses {name}, which kernels lack")
         if options:
             recording.refuse(f"it passes {', '.join(options)} to {name}")
@@ -136,7 +137,9 @@ class Tracer(NDArrayOperatorsMixin):
         dtypes = ufunc.resolve_dtypes((*[getattr(x, "dtype", type(x)) for x in operands], None))
         if dtypes[0] == _BOOL:
             name = _ON_BOOLEANS.get(ufunc, name)
-        elif ufunc is np.power and type(operands[1]) in (int, float) and operands[1] in _POWERS:
+        elif ufunc is np.power:
+            if type(operands[1]) not in (int, float) or operands[1] not in _POWERS:
+                recording.refuse(f"it uses a power other than {', '.join(map(str, _POWERS))}")
             name = _POWERS[operands.pop()]
         return self._deliver(recording.apply(name, operands, dtypes), out)
 
