@@ -52,11 +52,16 @@ class _Rehearsal:
 def probe_devices() -> list[Probed]:
     """Loads every driver that is safe to load, and tries each of their devices."""
     _keep_compiler_caches_writable()
-    libraries = _installed_libraries()
-    found = _rehearse(_loader_adding_intel(), libraries)
-    if found.death is None:
-        with _environment(_loader_adding_intel() | _pocl_thread_settings()):
-            return _load(found, probe_others=True)
+    # An empty list here would crash the loader, so this removes one.
+    probe.set_environment({"OCL_ICD_FILENAMES": os.environ.get("OCL_ICD_FILENAMES", "")})
+    registered = _registered_libraries()
+    libraries = list(dict.fromkeys(registered + _intel_from_pypi()))
+    # Older loaders have no way to add one driver, so then they are given the whole list.
+    as_it_is = contextlib.nullcontext(dict[str, str]())
+    with as_it_is if libraries == registered else _loader_limited_to(libraries) as loader:
+        found = _rehearse(loader, libraries)
+        if found.death is None:
+            return _load(loader, found, probe_others=True)
 
     devices: dict[str, str | None] = {}
     faults: dict[str, str | None] = {}
@@ -69,19 +74,21 @@ def probe_devices() -> list[Probed]:
         # Windows and macOS list their drivers elsewhere, so the culprit cannot be singled out.
         return [Probed("OpenCL", None, None, found.death)]
     survivors = [library for library, fault in faults.items() if fault is None]
-    with _loader_limited_to(survivors) as loader, _environment(loader | _pocl_thread_settings()):
-        return _load(_Rehearsal(devices, faults), probe_others=False)
+    with _loader_limited_to(survivors) as loader:
+        return _load(loader, _Rehearsal(devices, faults), probe_others=False)
 
 
-def _load(found: _Rehearsal, *, probe_others: bool) -> list[Probed]:
+def _load(loader: dict[str, str], found: _Rehearsal, *, probe_others: bool) -> list[Probed]:
     """Makes the platform query in this process.
 
     It may show other devices than the rehearsal did: there may have been no rehearsal, or the program may
     have made the first query itself, under other settings.
     """
+    with _environment(loader | _pocl_thread_settings()):
+        listed = list(probe.list_devices())
     probed = []
     unseen = dict(found.devices)
-    for key, platform, device in probe.list_devices():
+    for key, platform, device in listed:
         fault: str | None
         if device is None:
             fault = "offers no device"
@@ -136,13 +143,13 @@ def _rehearse(loader: Mapping[str, str], libraries: list[str]) -> _Rehearsal:
     )
 
 
-def _installed_libraries() -> list[str]:
+def _registered_libraries() -> list[str]:
     """The driver libraries that the loader will try, by the rules of ocl-icd (PyOpenCL's loader)."""
     chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
     usual = [Path("/etc/OpenCL/vendors")]
     if Path(sys.prefix, "conda-meta").is_dir():
         usual.append(Path(sys.prefix, "etc/OpenCL/vendors"))
-    libraries = _loader_adding_intel()["OCL_ICD_FILENAMES"].split(os.pathsep)
+    libraries = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
     icd_files = sorted(Path(cl.__file__).with_name(".libs").glob("*.icd"))
     if not chosen or os.path.isdir(chosen):
         icd_files += [
@@ -160,12 +167,10 @@ def _installed_libraries() -> list[str]:
     return list(dict.fromkeys(filter(None, libraries)))
 
 
-def _loader_adding_intel() -> dict[str, str]:
-    """Loader settings that add Intel's runtime from PyPI, whose own .icd file holds a wrong path."""
-    places = (Path(prefix, "lib", "libintelocl.so") for prefix in (sys.prefix, site.getuserbase()))
-    intel = next((str(path) for path in places if os.path.isfile(path)), "")
-    listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
-    return {"OCL_ICD_FILENAMES": os.pathsep.join(dict.fromkeys(filter(None, [*listed, intel])))}
+def _intel_from_pypi() -> list[str]:
+    """Intel's runtime, if pip has installed it. No loader finds it: its .icd file holds a wrong path."""
+    places = (os.path.join(prefix, "lib", "libintelocl.so") for prefix in (sys.prefix, site.getuserbase()))
+    return [path for path in places if os.path.isfile(path)][:1]
 
 
 @contextlib.contextmanager
@@ -208,8 +213,12 @@ def _keep_compiler_caches_writable() -> None:
     cl._PYOPENCL_NO_CACHE = True  # PyOpenCL has read the variable already.
     if "POCL_CACHE_DIR" not in os.environ:
         os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="dselect-pocl-")
-        owner = os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(_remove_if_owner, folder, os.getpid())
+
+
+def _remove_if_owner(folder: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child runs its parent's exit handlers.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_writable(folder: str) -> bool:

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyopencl as cl
 
@@ -95,7 +96,8 @@ def _processor(device: cl.Device) -> Hashable:
         if "cl_nv_device_attribute_query" in device.extensions:
             return device.vendor_id, device.get_info(cl.device_info.PCI_BUS_ID_NV)
         if "cl_amd_device_attribute_query" in device.extensions:
-            return device.vendor_id, device.get_info(cl.device_info.TOPOLOGY_AMD).bus & 0xFF
+            topology: Any = device.get_info(cl.device_info.TOPOLOGY_AMD)
+            return device.vendor_id, topology.bus
     return device.vendor_id, device.name.strip()
 
 

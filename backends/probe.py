@@ -66,7 +66,7 @@ def device_fault(device: cl.Device) -> str | None:
 
 
 def set_environment(settings: Mapping[str, str]) -> None:
-    """Sets these variables, and removes the empty ones: an empty OCL_ICD_FILENAMES crashes the loader."""
+    """Sets these variables, and removes those whose value is empty."""
     for name, value in settings.items():
         if value:
             os.environ[name] = value

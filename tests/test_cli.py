@@ -81,6 +81,7 @@ def test_devices_lists_what_discovery_offers(cl_device, capsys):
 def short_demo(monkeypatch):
     monkeypatch.setattr(demo, "SHAPES", ((64, 64, 64), (65, 70, 90)))
     monkeypatch.setattr(demo, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(demo, "POLICY_SECONDS", 600)
 
 
 def test_the_demo_puts_work_on_every_device_and_traces_it(cl_device, short_demo, tmp_path, capsys):

@@ -25,13 +25,8 @@ def run_python(code, **environment):
     return child.stdout
 
 
-def with_driver(library):
-    """Settings that add a driver to those that are installed."""
-    return {
-        "OCL_ICD_FILENAMES": os.pathsep.join(
-            filter(None, [os.environ.get("OCL_ICD_FILENAMES"), str(library)])
-        )
-    }
+def working_libraries():
+    return drivers._registered_libraries() + drivers._intel_from_pypi()
 
 
 @pytest.fixture
@@ -41,7 +36,7 @@ def compile_driver(tmp_path):
 
     def compile_driver(on_load):
         source = f"""
-            #include <signal.h>
+            #include <stdlib.h>
             #include <unistd.h>
             __attribute__((constructor)) void on_load(void) {{ {on_load}; }}
         """
@@ -69,8 +64,9 @@ def test_each_call_gives_new_queues_on_the_same_contexts(cl_device):
 
 
 def test_a_driver_that_crashes_is_left_out_and_the_others_stay(cl_device, compile_driver):
-    library = compile_driver("raise(SIGSEGV)")
-    found = json.loads(run_python(SURVEY, **with_driver(library)))
+    library = compile_driver("abort()")
+    with drivers._loader_limited_to([str(library), *working_libraries()]) as loader:
+        found = json.loads(run_python(SURVEY, **loader))
     assert cl_device.name.strip() in [device["model"] for device in found["devices"]]
     [bad] = [entry for entry in found["left_out"] if entry["driver"] == str(library)]
     assert bad["reason"].startswith("crashed")
@@ -132,13 +128,14 @@ def test_asking_for_the_cpu_alone_loads_no_driver():
     assert run_python(code, DSELECT_DEVICES="cpu") == "cpu False\n"
 
 
-def test_intels_runtime_is_found_in_the_environment(tmp_path, monkeypatch):
+def test_intels_runtime_is_tried_with_no_set_up_beside_the_other_drivers(cl_device, tmp_path):
     library = tmp_path / "lib" / "libintelocl.so"
     library.parent.mkdir()
     library.touch()
-    monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    monkeypatch.setenv("OCL_ICD_FILENAMES", "/opt/libmine.so")
-    assert drivers._installed_libraries()[:2] == ["/opt/libmine.so", str(library)]
+    with drivers._loader_limited_to(working_libraries()) as loader:
+        found = json.loads(run_python(f"import sys; sys.prefix = {str(tmp_path)!r}; {SURVEY}", **loader))
+    assert str(library) in [entry["driver"] for entry in found["left_out"]]
+    assert cl_device.name.strip() in [device["model"] for device in found["devices"]]
 
 
 @pytest.fixture

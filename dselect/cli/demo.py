@@ -42,6 +42,8 @@ SHAPES = (
 REPEATS = 16
 # The batch arrives in bursts. In one, auto-tune would have to place it all before it had a single timing.
 BURST = 16
+# On a slow or busy machine a policy stops at the end of a burst, so that the demo stays short.
+POLICY_SECONDS = 2.5
 # Relative to the largest element. Rounding in float32 gives about 1e-6; one dropped term, about 1e-2.
 TOLERANCE = 1e-4
 # OpenBLAS's threads spin for a while after a call, which would be charged to the next policy.
@@ -121,7 +123,7 @@ def run(args: argparse.Namespace) -> int:
     runs = []
     with (
         ds.Trace() as trace,
-        output.progress(f"Running {len(batch)} products per policy", len(POLICIES)) as advance,
+        output.progress(f"Running up to {len(batch)} products per policy", len(POLICIES)) as advance,
     ):
         for name, policy_class in POLICIES.items():
             time.sleep(SETTLE_SECONDS)
@@ -178,12 +180,14 @@ def run_batch(
     for first in range(0, len(batch), BURST):
         jobs += [policy.submit(gemm, problem.a, problem.b) for problem in batch[first : first + BURST]]
         policy.submission_group().wait()
+        if time.perf_counter() - started > POLICY_SECONDS:
+            break
     seconds = time.perf_counter() - started
 
     everything, tallies, complaints = [], {}, []
     for device, stats in policy.stats().items():
         results = []
-        for problem, job in zip(batch, jobs, strict=True):
+        for problem, job in zip(batch, jobs, strict=False):
             if job.resource is resources[device]:
                 error = problem.error(job)
                 results.append((problem, error))

@@ -75,7 +75,7 @@ def opencl_advice(found: Survey) -> str | None:
 
 
 def _describe_host() -> dict[str, Any]:
-    blas = next((pool for pool in threadpool_info() if pool["user_api"] == "blas"), {})
+    blas: dict[str, Any] = next((pool for pool in threadpool_info() if pool["user_api"] == "blas"), {})
     library = f" ({blas['internal_api']}, {blas.get('architecture') or blas['version']})" if blas else ""
     return {
         "name": HOST_NAME,
