@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from dselect.policies.learning import LearningPolicy
 from dselect.selection import Candidate, Outcome, Request
-from dselect.timing.exploration import MOST_UNTIMED_RUNS, is_small, needs_calibration
-from dselect.timing.forecast import Basis, Forecast
+from dselect.timing.exploration import is_small, needs_calibration
+from dselect.timing.forecast import Forecast
 from dselect.timing.model import Call
 from dselect.timing.schedule import Schedule
 
@@ -39,11 +39,15 @@ class EarliestFinishPolicy(LearningPolicy):
 
         free = [each for each in forecasts if schedule.is_free(each.candidate) and each.candidate in offered]
         if not call.family.is_calibrated:
-            if newcomer := self._calibrate(call, free):
+            if newcomer := self._newcomer(call, free):
                 return newcomer
             forecasts = [each for each in forecasts if each.seconds < math.inf]
-            if not forecasts:
+            # With nothing to compare, any place is a gamble, and a timing that is on its way is worth a wait.
+            stake_seconds = forecasts[0].seconds if forecasts else math.inf
+            if len(forecasts) < 2 and schedule.expects_first_timing(call.forecasts, stake_seconds):
                 return None
+            if not forecasts:
+                return min(free, key=lambda each: call.family.profile_of(each).tries, default=None)
 
         best = schedule.cheapest(forecasts)
         call.reason = "it should finish the work soonest"
@@ -57,23 +61,16 @@ class EarliestFinishPolicy(LearningPolicy):
         second = min(free, key=_by_finish, default=None)
         return second if second and schedule.is_within_slack(second, best) else None
 
-    def _calibrate(self, call: Call, free: Sequence[Forecast]) -> Forecast | None:
-        """A free resource that lacks a timing, if this call is a safe one to get it with."""
-        profile = call.family.profile_of
-        untimed = [each for each in free if not each.is_timed]
-        untimed.sort(key=lambda each: (each.candidate.in_flight, profile(each).tries))
+    def _newcomer(self, call: Call, free: Sequence[Forecast]) -> Forecast | None:
+        """A free resource that lacks a timing, if this call is a safe one to give it."""
         call.reason = "it is free, and has yet to be timed"
-        is_blind = all(each.basis is Basis.NOTHING for each in call.forecasts)
-        if is_blind and untimed and self._schedule.has_waited_enough(call.forecasts):
-            return untimed[0]
-        for each in untimed:
-            if needs_calibration(profile(each)):
-                if is_small(call):
-                    return each
-            # More workers than calibration needs, or a broken timer: it can still take what is left over.
-            elif not profile(each).last_run_failed and self._schedule.in_flight:
-                if profile(each).untimed_streak >= MOST_UNTIMED_RUNS or is_small(call):
-                    return each
+        profile_of = call.family.profile_of
+        untimed = [each for each in free if not each.is_timed]
+        for each in sorted(untimed, key=lambda each: (each.candidate.in_flight, profile_of(each).tries)):
+            # One with more workers than calibration needs, or with a broken timer, still helps in a burst.
+            can_help = self._schedule.in_flight and not profile_of(each).last_run_failed
+            if (needs_calibration(profile_of(each)) or can_help) and is_small(call):
+                return each
         return None
 
     def _forecasts(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
@@ -83,7 +80,7 @@ class EarliestFinishPolicy(LearningPolicy):
 
     def _begin(self, call: Call, report: Outcome) -> None:
         super()._begin(call, report)
-        self._schedule.begin(call, report.candidate)
+        self._schedule.begin(call, report.candidate, report.request.eligible)
 
     def _end(self, call: Call, report: Outcome) -> None:
         has_changed = self._model.end(call, report)

@@ -114,5 +114,5 @@ class LearningPolicy(PolicyBase):
         base: Any = self
         request, dispatcher = base._PolicyBase__request(task, args, kwargs), base._PolicyBase__dispatcher
         with dispatcher.lock:
-            request.candidates = dispatcher._awake(request)
+            request.candidates = dispatcher.awake(request)
             yield request

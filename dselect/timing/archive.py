@@ -7,9 +7,10 @@ from typing import Literal
 
 from dselect.selection import Candidate
 from dselect.task import Task
+from dselect.timing.case import Case
 from dselect.timing.curve import cell_of
 from dselect.timing.family import Family, split_work
-from dselect.timing.profile import Case, Profile
+from dselect.timing.profile import Profile
 from dselect.timing.series import Series, is_plausible
 from dselect.timing.store import Store, Timing, key_text
 

@@ -91,14 +91,15 @@ class Curve:
         measured = nearest.series.seconds
         growth = max(map(truediv, work, nearest.work))
         overhead_share = line.overhead_seconds / line(nearest.work)
-        least = seconds
-        if growth > 1 and len(self._anchors) == 1:
-            seconds, least = measured * growth, measured
-        elif growth > 1 and 1 - overhead_share < _MEANINGFUL_SHARE:
-            seconds = measured * growth
-        elif growth < 1 and overhead_share < _MEANINGFUL_SHARE:
-            least = min(least, measured * growth)
-        return seconds, least, False
+        if growth <= 1:
+            least = seconds if overhead_share >= _MEANINGFUL_SHARE else min(seconds, measured * growth)
+            return seconds, least, False
+        if len(self._anchors) == 1:
+            return measured * growth, measured, False
+        # Small sizes cannot tell which amount of work will dominate, so plan for the one that grows most.
+        growing_share = 1 - overhead_share if 1 - overhead_share >= _MEANINGFUL_SHARE else 1.0
+        most = measured * (1 + growing_share * (growth - 1))
+        return most, min(seconds, most), False
 
     def _scale(self, source: Work, target: Work) -> float:
         """How much longer `target` takes than `source`, which is in the same cell."""

@@ -22,6 +22,9 @@ _WASTED_CALLS_PER_DELAY = 10
 # up to the point where a trial costs it a quarter of its time. So keys that hardly repeat soon stop costing.
 _CALLS_PER_WASTED_CALL = 4
 
+# Even a device that is twenty times slower ends such a call before a person notices.
+_HARMLESS_SECONDS = 0.005
+
 Affordable = Callable[[Call, Forecast, Forecast], bool]
 
 
@@ -36,6 +39,8 @@ def needs_calibration(profile: Profile) -> bool:
 
 def is_small(call: Call) -> bool:
     """Whether a device that turns out to be very slow would lose little time over this call."""
+    if min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS:
+        return True
     size, recent = call.case.size, sorted(call.family.recent_sizes)
     if size is None or not recent or size <= 2 * recent[0]:
         return True

@@ -4,9 +4,10 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+from dselect.timing.case import Case
 from dselect.timing.fit import Work
 from dselect.timing.forecast import Forecast
-from dselect.timing.profile import Case, Profile
+from dselect.timing.profile import Profile
 from dselect.timing.rota import Rota
 
 # Until the fit has shown how good it is, a size that a device has not run may be twice as fast as predicted.

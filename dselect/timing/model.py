@@ -8,9 +8,9 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING
 
 from dselect.selection import Candidate, Outcome, Request
+from dselect.timing.case import Case
 from dselect.timing.family import Family, split_work
 from dselect.timing.forecast import Basis, Forecast
-from dselect.timing.profile import Case
 from dselect.timing.rota import Rota
 from dselect.timing.series import is_plausible
 

@@ -5,33 +5,17 @@ import statistics
 from collections.abc import Hashable
 from operator import truediv
 
+from dselect.timing.case import Case
 from dselect.timing.curve import Anchor, Curve, cell_of
-from dselect.timing.fit import Work
 from dselect.timing.forecast import Basis
-from dselect.timing.rota import Rota
 from dselect.timing.series import OUTLIERS_FOR_A_CHANGE, Series
 
 # A key's first timing on a device may include a build, so it counts for at most this many predictions.
-_FIRST_TIMING_LIMIT = 2.0
+_FIRST_TIMING_LIMIT = 4.0
+_SUSPICIOUS_FIRST_TIMING = 1.5
+_MOST_VARIANTS = 16
 _LEVEL_WEIGHT = 0.1
 _PACE_LIMIT = 1e6
-
-
-class Case:
-    """All the calls of a task that cost the same."""
-
-    __slots__ = ("barren_trials", "cell", "key", "rota", "series", "size", "sized_by", "work")
-
-    def __init__(self, key: Hashable, work: Work | None) -> None:
-        self.key = key
-        self.work = work
-        self.cell = cell_of(work or ())
-        self.series: dict[Profile, Series] = {}
-        self.rota = Rota()
-        self.barren_trials = 0  # Trials that brought no timing.
-        # Orders the cases of one task. Without `work`, it is learned from the latest timing.
-        self.size = None if work is None else math.prod([amount ** (1 / len(work)) for amount in work])
-        self.sized_by: Profile | None = None
 
 
 class Profile:
@@ -40,6 +24,7 @@ class Profile:
     def __init__(self) -> None:
         self.pace = 1.0
         self.curve = Curve()
+        self._variants: dict[Hashable, Curve] = {}  # The same, for the cases of one variant alone.
         self.typical: Series | None = None  # For a call of which nothing else is known.
         self.level: float | None = None  # Seconds per unit of a learned size.
         self.transfers = Curve()
@@ -72,7 +57,11 @@ class Profile:
         if self.typical is None:
             return self._guess_from_first_run(case)
         if case.work is not None:
-            seconds, least, is_near = self.curve.predict(case.work, case.cell)
+            is_near = False
+            if curve := self._variants.get(case.variant):
+                seconds, least, is_near = curve.predict(case.work, case.cell)
+            if not is_near:
+                seconds, least, is_near = self.curve.predict(case.work, case.cell)
             basis = Basis.SIMILAR_CALLS if is_near else Basis.DISTANT_CALLS
             return basis, seconds * pace, min(least, seconds * doubt) * pace
         if case.size is None:
@@ -140,8 +129,8 @@ class Profile:
 
     def _record_new_case(self, case: Case, seconds: float) -> bool:
         basis, expected, least = self.predict(case)
-        if seconds > _FIRST_TIMING_LIMIT * expected:
-            least = min(least, expected / _FIRST_TIMING_LIMIT)
+        if seconds > _SUSPICIOUS_FIRST_TIMING * expected:
+            least = min(least, expected / _SUSPICIOUS_FIRST_TIMING)
         has_run_before = self._first_run is not None and self._first_run[0] is case
         is_near = basis is Basis.SIMILAR_CALLS and case.work is not None
         believed = min(seconds, expected * _FIRST_TIMING_LIMIT) if is_near else seconds
@@ -162,9 +151,13 @@ class Profile:
     def _generalise(self, case: Case, series: Series, *, runs: int, timing: float | None = None) -> None:
         """Let one case's time inform the cases that this device has not run."""
         if case.work is not None:
-            # An anchor resists outliers by itself, once there is one.
-            seconds = timing if timing and self.curve.anchor_in(case.cell) else series.seconds
-            self.curve.add(case.work, case.cell, seconds, runs=runs, doubt=series.doubt)
+            if case.variant and case.variant not in self._variants and len(self._variants) < _MOST_VARIANTS:
+                self._variants[case.variant] = Curve()
+            for curve in (self.curve, self._variants.get(case.variant)):
+                if curve is not None:
+                    # An anchor resists outliers by itself, once there is one.
+                    seconds = timing if timing and curve.anchor_in(case.cell) else series.seconds
+                    curve.add(case.work, case.cell, seconds, runs=runs, doubt=series.doubt)
             return
         if case.size is not None and case.sized_by is not self:
             level = series.seconds / case.size

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from dselect.selection import Candidate
+from dselect.timing.affinity import Affinity
 from dselect.timing.backlog import Backlog, ReportClock
 from dselect.timing.burst import Burst
 from dselect.timing.forecast import Basis, Forecast
@@ -29,7 +30,8 @@ _by_seconds = attrgetter("seconds")
 class Schedule:
     def __init__(self, candidates: Sequence[Candidate], now: Callable[[], float]) -> None:
         self._clock = ReportClock(now)
-        self._burst = Burst(len(candidates))
+        self._burst = Burst()
+        self._affinity = Affinity(candidates)
         self._backlogs = [Backlog(candidate) for candidate in candidates]
         processors = defaultdict(list)
         for candidate in candidates:
@@ -69,7 +71,16 @@ class Schedule:
             return min(forecasts, key=_by_seconds)
         if self._held:
             forecasts = self._one_per_processor(forecasts)
-        costs = self._burst.costs(forecasts, self._clock.seconds)
+        weight, prices = 0.0, self._affinity.log_prices
+        if self._affinity.has_prices:
+            backlog = sum([each.wait_seconds for each in forecasts]) / len(forecasts)
+            weight = self._burst.affinity_seconds(self._clock.seconds, backlog)
+        costs = [
+            each.wait_seconds
+            + each.seconds
+            + weight * (math.log(each.seconds) + prices[each.candidate.index])
+            for each in forecasts
+        ]
         return forecasts[costs.index(min(costs))]
 
     def has_room(self, call: Call, forecast: Forecast) -> bool:
@@ -96,22 +107,24 @@ class Schedule:
             return regret <= self._burst.slack_seconds(self._clock.seconds)
         return not is_guess or 2 * regret <= call.family.spent_seconds
 
-    def has_waited_enough(self, forecasts: Sequence[Forecast]) -> bool:
-        """Whether no first timing is on its way from these resources, or none has come for too long."""
-        heard = [self._heard_at[each.candidate.index] for each in forecasts if each.candidate.in_flight]
-        return not heard or self._clock.seconds - min(heard) >= BLIND_WAIT_SECONDS
+    def expects_first_timing(self, forecasts: Sequence[Forecast], stake_seconds: float) -> bool:
+        """Whether a first timing is on its way, and has not yet taken too long beside what is at stake."""
+        awaited = [each.candidate for each in forecasts if each.basis is Basis.NOTHING]
+        heard = [self._heard_at[candidate.index] for candidate in awaited if candidate.in_flight]
+        patience = min(BLIND_WAIT_SECONDS, stake_seconds / 4)
+        return bool(heard) and self._clock.seconds - min(heard) < patience
 
-    def begin(self, call: Call, candidate: Candidate) -> None:
+    def begin(self, call: Call, candidate: Candidate, eligible: tuple[Candidate, ...]) -> None:
         now = self._clock.read()
         if candidate.in_flight == 1:
             self._heard_at[candidate.index] = now
-        if self._burst.in_flight:
-            self._burst.note_speeds(call.forecasts)
         self._burst.begin(now)
         assert call.forecast is not None
         seconds = call.forecast.seconds
         call.planned_seconds = seconds if seconds < math.inf else self._burst.mean_seconds
         self._backlogs[candidate.index].add(call, now)
+        if self._burst.in_flight > 1 and len(self._backlogs) > 1:
+            self._affinity.count(call, eligible)
 
     def end(self, call: Call, candidate: Candidate, has_changed: bool) -> None:
         if call.took_seconds is not None:
@@ -122,6 +135,7 @@ class Schedule:
         backlog.remove(call, now)
         if has_changed and candidate.in_flight:
             backlog.replan(_replanned_seconds)
+            self._affinity.hurry()
 
     def _one_per_processor(self, forecasts: Sequence[Forecast]) -> list[Forecast]:
         """Siblings share one backlog, so only the fastest of them can be the best choice."""
