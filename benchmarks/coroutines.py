@@ -16,13 +16,26 @@ WAITERS = 10_000
 ARRIVALS_PER_TURN = 100
 
 
+class Collections:
+    """Adds up the time in Python's garbage collector, whose full passes stop any large program."""
+
+    seconds = 0.0
+
+    def __call__(self, phase, info):
+        self.seconds += time.perf_counter() * (-1 if phase == "start" else 1)
+
+
+COLLECTIONS = Collections()
+gc.callbacks.append(COLLECTIONS)
+
+
 async def crowd(serve):
     """Calls `serve(number, gate)` from each coroutine, and opens the gate once all are waiting."""
     gate, ticks, threads = threading.Event(), [], []
 
     async def tick():
         while True:
-            ticks.append(time.perf_counter())
+            ticks.append((time.perf_counter(), time.perf_counter() - COLLECTIONS.seconds))
             threads.append(threading.active_count())
             await asyncio.sleep(0.001)
 
@@ -35,7 +48,8 @@ async def crowd(serve):
     for waiter in waiters:
         await waiter
     ticker.cancel()
-    return max(b - a for a, b in itertools.pairwise(ticks)) * 1e3, max(threads)
+    stalls = [max(b - a for a, b in itertools.pairwise(clock)) * 1e3 for clock in zip(*ticks, strict=True)]
+    return stalls, max(threads)
 
 
 async def with_policy(pool, served):
@@ -69,12 +83,21 @@ def main():
             stalls.append(stall)
             out_of_order += sum(got != due for got, due in zip(served, range(WAITERS), strict=True))
             threads = max(threads, most_threads - threads_before)
-    baseline = f"{max(baselines):.1f} ms with asyncio.Semaphore and run_in_executor"
+    longest = [
+        Figure(
+            measure,
+            max(run[clock] for run in stalls),
+            at_most=20,
+            unit=" ms",
+            note=f"{max(run[clock] for run in baselines):.1f} ms with asyncio.Semaphore and run_in_executor",
+        )
+        for clock, measure in enumerate(["Longest loop stall in 3 runs", "The same, less garbage collection"])
+    ]
     print_figures(
         [
             Figure("Served out of order", out_of_order, at_most=0, unit=""),
             Figure("Extra threads", threads, at_most=0, unit=""),
-            Figure("Longest loop stall in 3 runs", max(stalls), at_most=20, unit=" ms", note=baseline),
+            *longest,
         ]
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dselect.bells import LoopBell, ThreadBell
+from dselect.bells import ThreadBell, loop_bell
 from dselect.context import local
 from dselect.dispatcher import Dispatcher
 from dselect.interrupts import shielded
@@ -71,7 +71,7 @@ def _wait(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Jo
 
 
 async def _wait_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
-    bell = LoopBell()
+    bell = loop_bell()
     waiter = Waiter(request, bell, timeout, blocks_thread=False)
     try:
         while (job := shielded(_attempt, dispatcher, request, waiter)) is None:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import asyncio
+
+    import anyio
 
 
 class Bell(Protocol):
@@ -28,38 +34,83 @@ class ThreadBell:
             self._rings.get(timeout=None if seconds is None else min(seconds, TIMEOUT_MAX))
 
 
-class LoopBell:
-    """For asyncio and Trio. Make it on the event loop."""
+class LoopBell(ABC):
+    """Its owner is a coroutine. An early ring is kept because the loop delivers it only once that sleeps.
 
-    def __init__(self) -> None:
-        import anyio.lowlevel  # Here, so that programs without coroutines never pay for the import.
+    The loop is called directly: anyio's `from_thread` would block the ringer until the loop had answered.
+    """
 
-        # anyio's own `from_thread` blocks the ringer until the loop has answered.
-        loop: Any = anyio.lowlevel.current_token().native_token
-        self._call_soon: Callable[..., Any] = (
-            getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        )
-        self._anyio = anyio
-        self._event = anyio.Event()
+    __slots__ = ()
 
     def ring(self) -> bool:
         try:
-            self._call_soon(self._set)
+            self._schedule_wake()
         except RuntimeError:  # The loop has closed.
             return False
         return True
 
-    async def wait(self) -> None:
-        await self._event.wait()
+    @abstractmethod
+    def sleep(self, seconds: float | None) -> Awaitable[None]: ...
+
+    @abstractmethod
+    def _schedule_wake(self) -> None: ...
+
+
+def loop_bell() -> LoopBell:
+    """A bell for the calling coroutine, on asyncio or Trio."""
+    import asyncio
+
+    # Asked first, because importing anyio would stall an asyncio loop for tens of milliseconds.
+    with suppress(RuntimeError):
+        if (task := asyncio.current_task()) is not None:
+            return _AsyncioBell(task.get_loop())
+    import anyio.lowlevel
+
+    return _TrioBell(anyio.lowlevel.current_token().native_token)
+
+
+class _AsyncioBell(LoopBell):
+    """One bare future. An `Event` would double what the garbage collector walks for each waiter."""
+
+    __slots__ = ("_loop", "_sleep", "_timer")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._sleep: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def sleep(self, seconds: float | None) -> Awaitable[None]:
+        self._sleep = self._loop.create_future()
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self._wake)
+        return self._sleep
+
+    def _schedule_wake(self) -> None:
+        self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._sleep is not None and not self._sleep.done():
+            self._sleep.set_result(None)
+
+
+class _TrioBell(LoopBell):
+    __slots__ = ("_event", "_token")
+
+    def __init__(self, token: Any) -> None:
+        self._token = token
+        self._event: anyio.Event | None = None
 
     async def sleep(self, seconds: float | None) -> None:
-        if seconds is None:
-            await self.wait()
-        else:
-            with self._anyio.move_on_after(seconds):
-                await self.wait()
-        if self._event.is_set():
-            self._event = self._anyio.Event()
+        import anyio
 
-    def _set(self) -> None:
-        self._event.set()
+        self._event = anyio.Event()
+        with anyio.move_on_after(seconds):
+            await self._event.wait()
+
+    def _schedule_wake(self) -> None:
+        self._token.run_sync_soon(self._wake)
+
+    def _wake(self) -> None:
+        if self._event is not None:
+            self._event.set()

@@ -12,6 +12,7 @@ from typing import Any, Final, Self
 from dselect import lifecycle
 from dselect.admission import admit, admit_async, try_admit
 from dselect.backend import BackendBase
+from dselect.bells import loop_bell
 from dselect.dispatcher import Dispatcher
 from dselect.lifecycle import State
 from dselect.lookahead import results_in_order
@@ -157,9 +158,7 @@ class PolicyBase(ABC):
 
     async def submit_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """`submit` for asyncio and Trio. It neither blocks the event loop nor holds a thread."""
-        import anyio.lowlevel
-
-        await anyio.lowlevel.checkpoint()
+        await loop_bell().sleep(0)  # A loop of calls that never wait must still let others run.
         return await admit_async(self.__dispatcher, self.__request(task, args, kwargs), self.__submit_timeout)
 
     async def submit_and_wait_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:

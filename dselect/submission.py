@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dselect.bells import LoopBell
+from dselect.bells import loop_bell
 from dselect.context import local
 from dselect.placement import Placement
 
@@ -106,9 +106,9 @@ class Submission(Future[T]):
         return self.result()
 
     async def _wait_async(self) -> None:
-        bell = LoopBell()
+        bell = loop_bell()
         Future.add_done_callback(self, lambda _: bell.ring())
-        await bell.wait()
+        await bell.sleep(None)
 
     def _wait_for_callbacks(self, timeout: float | None) -> bool:
         return _pass_through(self._until_called_back, timeout)
