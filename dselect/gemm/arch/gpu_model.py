@@ -9,7 +9,7 @@ from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
 from dselect.gemm.occupancy import occupancy
 
 # Round figures, not measurements. They only have to rank layouts.
-EXPOSED_SHARE = 0.25  # Of the work of the less busy pipes, what does not hide behind the busiest.
+EXPOSED_SHARE = 0.25  # Of barriers and the less busy pipes' work, what does not hide behind the busiest.
 LOOP_INSTRUCTIONS = 8  # Addresses, the counter and the branch, per k-tile.
 BARRIER_CYCLES = 30
 LATENCY_CYCLES = 400  # Of a load that misses L1.
@@ -86,8 +86,9 @@ def _step_cycles(desc: GemmDesc, layout: Layout, rates: Rates, threads: int) -> 
     l2 = tile_bytes / rates.l2_bytes
 
     most, bound = max((issue, "arithmetic"), (l1, "L1 traffic"), (l2, "L2 traffic"))
-    busy = most + EXPOSED_SHARE * (issue + l1 + l2 - most)
-    own = issue * max(1, rates.schedulers / warps) + loop.barriers * BARRIER_CYCLES
+    barriers = loop.barriers * BARRIER_CYCLES
+    busy = most + EXPOSED_SHARE * (issue + l1 + l2 + barriers - most)
+    own = issue * max(1, rates.schedulers / warps) + barriers
     is_prefetched = gpu_cost.STAGES[layout.kernel] == 2
     return bound, busy, max(own, LATENCY_CYCLES) if is_prefetched else own + LATENCY_CYCLES
 
