@@ -1,4 +1,4 @@
-"""The CPU kernel's own memory: scratch that is used again, and packed copies of resident operands."""
+"""The CPU kernel's own memory, and the scratch buffers that it uses again."""
 
 import numpy as np
 import pyopencl as cl
@@ -19,9 +19,10 @@ def zeroed_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
     if nbytes > space.largest_buffer_bytes:
         limit = space.largest_buffer_bytes
         raise MemoryError(f"the kernel needs {nbytes} bytes of scratch; the largest buffer is {limit} bytes")
-    nbytes = min(round_up(nbytes, HUGE_PAGE_BYTES), space.largest_buffer_bytes)
-    memory = np.zeros(nbytes + HUGE_PAGE_BYTES, np.uint8)  # Pages that are never touched cost nothing.
-    start = -memory.ctypes.data % HUGE_PAGE_BYTES
+    page = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES // 8 else space.alignment_bytes
+    nbytes = min(round_up(nbytes, page), space.largest_buffer_bytes)
+    memory = np.zeros(nbytes + page, np.uint8)  # Pages that are never touched cost nothing.
+    start = -memory.ctypes.data % page
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
     return cl.Buffer(space.context, flags, hostbuf=memory[start : start + nbytes])
 

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     transposed: bool = False
     pack_a: bool = True
     a_row: int = 0  # The distance between rows of an `a` that is read in place.
-    b_in_tiles: bool = False
+    b_is_packed: bool = False
     mask_block: int = 0
     sums_are_result: bool = False
 
@@ -105,7 +105,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     sums_row = round_up(sides * block_n, line) + line
     unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
     sums_wait = split_k == 1 and (k > block_k or problem.transposed)
-    strip_at = 0 if problem.b_in_tiles else sides * panel_n * packed_row
+    strip_at = 0 if problem.b_is_packed else sides * panel_n * packed_row
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)
@@ -129,7 +129,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         grain=grain,
         sums_are_result=problem.sums_are_result,
         pack_a=problem.pack_a,
-        b_tile=k * config.tile_n if problem.b_in_tiles else 0,
+        b_tile=k * config.tile_n if problem.b_is_packed else 0,
         look_ahead=_look_ahead(config, block_k, packed_row if problem.pack_a else problem.a_row),
         mask_block=mask_block,
         out_mask_columns=mask_block and ceil_div(n, mask_block),

@@ -24,6 +24,9 @@ typedef half stored;  // only ever behind a pointer, which needs no extension
 typedef REAL real;
 typedef JOIN(REAL, WIDTH) vec;
 
+// Nothing is called across a library's edge, so it does not matter how wide vectors are passed.
+#pragma clang diagnostic ignored "-Wpsabi"
+
 // Without this, LLVM splits 512-bit vectors in two on processors that it thinks prefer 256 bits.
 #if defined(__AVX512F__) && defined(__clang__)
 #define FULL_WIDTH __attribute__((min_vector_width(512)))
