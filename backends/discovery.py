@@ -3,12 +3,11 @@
 import logging
 import os
 import threading
-import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from dselect.backends.executor import HostExecutor
-from dselect.errors import DselectWarning
+from dselect.errors import warn
 
 if TYPE_CHECKING:
     from dselect.backends.inventory import Entry
@@ -75,7 +74,7 @@ def survey() -> Survey:
         )
         if not host and not any(matches.values()):
             raise ValueError(message + (f" (OpenCL is {failure})" if failure else ""))
-        warnings.warn(message, DselectWarning, stacklevel=3)
+        warn(message)
     return Survey(host, tuple(entries), failure)
 
 

@@ -66,6 +66,8 @@ def opencl_advice(found: Survey) -> str | None:
         return None
     if found.failure:
         return f"OpenCL is {found.failure}."
+    if any(entry.name for entry in found.entries):
+        return "DSELECT_DEVICES leaves out every OpenCL device."
     lines = ["No working OpenCL device was found. To get one, install a driver:"]
     lines.append("  for a GPU:    its vendor's driver")
     lines.append("  for the CPU:  sudo apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu")
