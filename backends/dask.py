@@ -3,7 +3,6 @@
 import inspect
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -27,7 +26,7 @@ from dselect.backends.dask_link import Link
 from dselect.backends.dask_parcel import RemoteTraceback, pack
 from dselect.backends.dask_worker import DeviceInfo
 from dselect.backends.remote import Ran, output_refusal
-from dselect.errors import DselectWarning, NoResourceError
+from dselect.errors import NoResourceError, warn
 from dselect.failures import log
 from dselect.job import Job
 from dselect.task import Task
@@ -61,7 +60,7 @@ def resources(client: distributed.Client) -> dict[str, "DaskResource"]:
         message = f"cannot use Dask workers {', '.join(failures)}: each needs dselect installed and working"
         if not described:
             raise NoResourceError(message)
-        warnings.warn(message, DselectWarning, stacklevel=2)
+        warn(message)
     if not described:
         raise ValueError("the Dask cluster has no workers yet: call client.wait_for_workers(n) first")
 

@@ -94,10 +94,11 @@ class Link:
         except Exception as error:  # The task's own errors come back as values, so this is the cluster's.
             raise self._lose(session, f"failed ({type(error).__name__}: {error})") from error
 
-        if isinstance(reply.outcome, PackedError):
-            reply.outcome.reraise()
-        ran: Ran = reply.outcome.open()
-        transfer_seconds = time.perf_counter() - started - reply.waited_seconds - ran.seconds
+        outcome, waited_seconds = reply
+        if isinstance(outcome, PackedError):
+            outcome.reraise()
+        ran: Ran = outcome.open()
+        transfer_seconds = time.perf_counter() - started - waited_seconds - ran.seconds
         return ran._replace(transfer_seconds=max(transfer_seconds, 0.0), transfer_bytes=sent_bytes)
 
     def result_of(self, future: distributed.Future) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
+from distributed.protocol import dask_deserialize, dask_serialize
 from numpy.typing import NDArray
 
 from dselect.pinned import Pinned
@@ -32,8 +33,7 @@ class Parcel:
         """The value, with the `pinned` that `pack` took out put back. Every call gives the same object."""
         with self._opening:
             if not self._contents:
-                # Off the wire, a buffer may be read-only, and start at any address.
-                self._buffers = [buffer.copy() for buffer in self._buffers]
+                self._buffers = [_usable(buffer) for buffer in self._buffers]
                 self._contents.append(_Unpickler(self._data, self._buffers, pinned).load())
             return self._contents[0]
 
@@ -42,6 +42,22 @@ class Parcel:
 
     def __sizeof__(self) -> int:  # For the worker's memory accounting.
         return self.nbytes
+
+
+@dask_serialize.register(Parcel)  # type: ignore[untyped-decorator]
+def _to_frames(parcel: Parcel) -> tuple[dict[str, Any], list[Any]]:
+    """Left to itself, Dask would pickle a result with protocol 4, which copies every buffer twice."""
+    return {}, [parcel._data, *(buffer.data for buffer in parcel._buffers)]
+
+
+@dask_deserialize.register(Parcel)  # type: ignore[untyped-decorator]
+def _from_frames(header: dict[str, Any], frames: list[Any]) -> Parcel:
+    return Parcel(bytes(frames[0]), [np.frombuffer(frame, np.uint8) for frame in frames[1:]])
+
+
+def _usable(buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Off the wire, a buffer may be read-only, and start at any address. 16 bytes suit every dtype."""
+    return buffer if buffer.flags.writeable and buffer.ctypes.data % 16 == 0 else buffer.copy()
 
 
 def pack(value: Any, pinned: list[Pinned] | None = None) -> Parcel:

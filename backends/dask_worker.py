@@ -66,13 +66,11 @@ class Ticket:
         return Ticket, (self.worker_id, self.device, self.passes_queue)
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A call's `Ran`, or its error. Raising that instead would make it look like the cluster's."""
+Reply = tuple[Parcel | PackedError, float]
+"""A call's `Ran` or its error, and the seconds that it waited behind other tasks on the worker.
 
-    outcome: Parcel | PackedError
-    waited_seconds: float = 0.0
-    """Behind other tasks, on the worker."""
+A raised error would look like the cluster's. Only in a plain tuple does Dask see the parcel's buffers.
+"""
 
 
 def identify(dask_worker: distributed.Worker) -> WorkerInfo:
@@ -94,7 +92,7 @@ def serve(ticket: Ticket, call: Parcel, *pinned: Parcel) -> Reply | None:
     waited_seconds = time.perf_counter() - ticket.arrived_at
     device = _devices().get(ticket.device)
     if device is None:
-        return Reply(PackedError(DeviceError(f"the restarted Dask worker has no device {ticket.device!r}")))
+        return PackedError(DeviceError(f"the restarted Dask worker has no device {ticket.device!r}")), 0.0
     if device.is_opencl:
         distributed.secede()  # Waiting for a device should not keep a thread from the worker's CPU tasks.
     try:
@@ -111,12 +109,14 @@ def serve(ticket: Ticket, call: Parcel, *pinned: Parcel) -> Reply | None:
     except BaseException as error:
         if "read-only" in " ".join(text for text in error.args if isinstance(text, str)):
             error.add_note("A Dask worker has only a copy of an array argument: return the result instead.")
-        return Reply(PackedError(error, is_fault=device.backend.is_fault(error)))
+        return PackedError(error, is_fault=device.backend.is_fault(error)), waited_seconds
+    if isinstance(ran.result, np.ndarray) and not ran.result.flags.writeable:  # A view of an argument.
+        ran = ran._replace(result=ran.result.copy())
     try:
-        return Reply(pack(ran), waited_seconds)
+        return pack(ran), waited_seconds
     except Exception as error:
         message = f"the task ran, but its result cannot be pickled to leave the Dask worker ({error})"
-        return Reply(PackedError(TypeError(f"{message}: return NumPy arrays or plain data")))
+        return PackedError(TypeError(f"{message}: return NumPy arrays or plain data")), waited_seconds
 
 
 def _make_read_only(values: Iterable[Any], depth: int = 1) -> None:

@@ -71,6 +71,7 @@ def main() -> None:
                     "dselect": lambda: policy.submit_and_wait(empty),
                     "Dask": lambda: client.submit(int, pure=False).result(),
                 },
+                rounds=5,
                 turn_seconds=0.3,
             )
 

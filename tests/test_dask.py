@@ -136,6 +136,7 @@ def test_arrays_of_any_size_and_layout_come_back_writable(one_cpu, size):
     for array, result in zip(arrays, results, strict=True):
         np.testing.assert_array_equal(result, array + 1)
         assert result.flags.writeable and result.flags.aligned and array.flags.writeable
+    assert one_cpu.submit_and_wait(task(np.transpose), arrays[2]).flags.writeable
 
 
 def test_the_run_is_timed_on_the_worker_and_the_rest_is_transfer(cpus):
@@ -365,6 +366,23 @@ def test_closing_the_client_fails_tasks_and_hangs_none(client, tmp_path):
     assert {type(error) for error in errors} == {ds.DeviceError}
     with pytest.raises(RuntimeError, match="client is closed"):
         dask_backend.resources(second)
+
+
+def test_a_worker_that_cannot_describe_itself_is_left_out_with_a_warning(client, cpus):
+    def set_devices(value):
+        from dselect.backends import dask_worker
+
+        os.environ["DSELECT_DEVICES"] = value
+        dask_worker._discover_once.cache_clear()
+
+    broken = [cpus["dask:0/cpu"].address]
+    client.run(set_devices, "no such device", workers=broken)
+    try:
+        with pytest.warns(ds.DselectWarning, match="cannot use Dask workers.*no such device"):
+            found = dask_backend.resources(client)
+    finally:
+        client.run(set_devices, os.environ.get("DSELECT_DEVICES", ""), workers=broken)
+    assert {name.partition("/")[0] for name in found} == {"dask:1"}
 
 
 def test_resources_needs_a_client_with_workers():
