@@ -199,21 +199,25 @@ def test_the_page_shows_utilisation_loads_nothing_and_keeps_names_as_text(hostil
     assert not {"src", "href", "onerror"} & set(page.attributes)
 
 
-def test_a_browser_draws_the_bars_and_shows_a_tasks_times(hostile_page, tmp_path):
+def test_a_browser_draws_the_bars_shows_a_tasks_times_and_zooms(hostile_page, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
         pytest.skip("Chromium is not installed")
-    point_at_the_first_bar = """<script>
+    point_then_drag = """<script>
       const lane = document.querySelector(".lane canvas"), box = lane.getBoundingClientRect();
       lane.dispatchEvent(new MouseEvent("mousemove", { clientX: box.left + 5, clientY: box.top + 5 }));
       document.body.append(`pixel ${lane.getContext("2d").getImageData(2, 5, 1, 1).data}`);
+      const at = (share) => ({ clientX: box.left + share * box.width, bubbles: true });
+      lane.dispatchEvent(new MouseEvent("mousedown", at(0.5)));
+      lane.dispatchEvent(new MouseEvent("mouseup", at(0.75)));
+      document.body.append(`, zoomed to ${Math.round(view.start)} + ${Math.round(view.seconds)} s`);
     </script></body>"""
-    markup = hostile_page.read_text(encoding="utf-8").replace("</body>", point_at_the_first_bar)
+    markup = hostile_page.read_text(encoding="utf-8").replace("</body>", point_then_drag)
     hostile_page.write_text(markup, encoding="utf-8")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     command = [browser, "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}", *offline]
     shown = subprocess.run([*command, "--dump-dom", hostile_page.as_uri()], capture_output=True, timeout=90)
     page = Page(shown.stdout.decode())
     assert f"{HOSTILE}\nreal: 1 s\npredicted: none\nqueued: 0" in page.texts
-    assert any(text.startswith("pixel 59,116,176,255") for text in page.texts)
+    assert any(text.startswith("pixel 59,116,176,255, zoomed to 4 + 2 s") for text in page.texts)
     assert "img" not in page.tags

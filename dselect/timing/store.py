@@ -8,14 +8,13 @@ import logging
 import os
 import sqlite3
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import platformdirs
 
-from dselect.errors import DselectWarning
+from dselect.errors import DselectWarning, warn
 from dselect.timing import store_file, store_rows
 from dselect.timing.store_file import DamagedStoreError, StoreError
 from dselect.timing.store_rows import Timing, TunedConfig, key_text
@@ -166,7 +165,7 @@ class Store:
             _log.debug("%s", message)
         else:
             self._has_warned = True
-            warnings.warn(message, DselectWarning, stacklevel=2)
+            warn(message)
 
 
 def _configs_by_problem(db: sqlite3.Connection) -> dict[tuple[str, str], str]:

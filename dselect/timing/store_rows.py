@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-# At these limits a typical file is about 10 MB. The rows written longest ago go first.
+# At these limits a typical file is under 20 MB. The rows written longest ago go first.
 MAX_TIMINGS = 50_000
 MAX_CONFIGS = 10_000
 # Keeps a task whose keys never repeat from pushing out what is known about all the others.

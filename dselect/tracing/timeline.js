@@ -71,7 +71,10 @@ function drawLane({ canvas, rows, bars }) {
   for (const time of ticks(width)) pen.fillRect(x(time), 0, 1, rows * ROW_HEIGHT);
 
   // Wide shapes leave a pixel between neighbours; narrow ones must stay visible.
-  const length = (left, time) => Math.max(Math.min(x(time), width + 1) - left - 1, 0.75);
+  const length = (left, time) => {
+    const pixels = Math.min(x(time), width + 1) - left;
+    return Math.max(pixels - 1, pixels * 0.8, 0.75);
+  };
   for (const [index, bar] of bars.entries()) {
     if (x(bar.start + bar.seconds) < 0 || x(bar.start) > width) continue;
     const left = Math.max(x(bar.start), 0);

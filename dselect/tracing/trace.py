@@ -12,7 +12,7 @@ from dselect.backend import BackendBase
 from dselect.policy import PolicyBase
 from dselect.selection import Candidate, Outcome
 
-# About 40 MB of memory, and a page that a browser still draws smoothly.
+# About 35 MB of memory, and a page of 7 MB.
 DEFAULT_LIMIT = 100_000
 
 
