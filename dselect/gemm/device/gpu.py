@@ -61,7 +61,7 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
         for batches, rows in cuts:
             part = product.panel(rows, ALL, batches) if len(cuts) > 1 else product
             session = sessions.enter_context(StagedSession(queue, copies))
-            session.latest = shared.latest
+            session.follow(shared)
             part_a = a.starting_at(batches.start, rows.start) if a else Operand.a(part, config).pack(session)
             part_b = b.starting_at(batches.start) if b else Operand.b(part, config).pack(session)
             _enqueue(session, part, config, part_a, part_b)
@@ -126,7 +126,7 @@ def _enqueue(session: StagedSession, product: Product, config: GemmConfig, a: Pa
             (HELPER_THREADS,),
             *(partials, np.uint32(product.batch), np.uint32(splits), *output),
         )
-    session.queue.flush()
+    session.queue.flush()  # The host turns to copying now, and the kernels must start without it.
 
 
 _NO_C = [None, *[np.int64(0)] * 4]

@@ -64,18 +64,18 @@ def _scalar_type(argument: object) -> Any:
 class Session:
     """A chain of commands, and all that must stay alive until they have ended.
 
-    Each command names the events that it follows, so the queue may be out-of-order. Leaving the `with`
-    block waits for every command, also after an error, and raises if one failed.
+    The commands run in order, on an out-of-order queue too. Leaving the `with` block waits for them all,
+    also after an error, and raises `DeviceError` if one failed.
     """
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue = queue
         self.workspace = workspace(queue)
-        self.latest: list[cl.Event] = []  # What the next kernel waits for.
+        self._out_of_order = queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._events: list[cl.Event] = []
         self._borrowed: list[cl.Buffer] = []
         self._alive: list[object] = []
-        self._outputs: list[cl.Buffer] = []
+        self._outputs: list[tuple[Array, cl.Buffer]] = []  # Host memory, and the buffer to fill it from.
         self._to_copy: list[tuple[Array, Array]] = []  # A stand-in, and the output that it stands for.
 
     def read(self, array: Array) -> DeviceArray:
@@ -98,7 +98,8 @@ class Session:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
             buffer = cl.Buffer(self.workspace.context, flags, hostbuf=stand_in)
             wrapped = DeviceArray(buffer, 0, element_strides(stand_in))
-        self._outputs.append(wrapped.buffer)
+        # OpenCL vouches for wrapped memory only once it is read back. Onto itself, that copies nothing.
+        self._outputs.append((wrapped.buffer.hostbuf, wrapped.buffer))
         return wrapped
 
     def scratch(self, nbytes: int) -> cl.Buffer:
@@ -118,21 +119,27 @@ class Session:
             kernel.set_scalar_arg_dtypes([_scalar_type(argument) for argument in args])
             vars(kernel)["_dselect_typed"] = True
         kernel.set_args(*args)
-        event = cl.enqueue_nd_range_kernel(self.queue, kernel, global_size, local_size, wait_for=self.latest)
+        event = cl.enqueue_nd_range_kernel(
+            self.queue, kernel, global_size, local_size, wait_for=self._after()
+        )
         self._events.append(event)
-        self.latest = [event]
+
+    def follow(self, other: "Session") -> None:
+        """Start after the kernels that `other` has launched on the same queue."""
+        self._events += other._events[-1:]
 
     def finish(self) -> None:
-        """Wait for the outputs, and return the buffers to the pool. A failed command raises `DeviceError`."""
+        """Wait for the outputs, and return the buffers to the pool."""
         try:
             self._fetch_outputs()
-            self._wait()
             for stand_in, array in self._to_copy:
                 array[...] = stand_in
             while self._borrowed:
                 self.workspace.pool.give_back(self._borrowed.pop())
-        finally:
-            self._let_go()
+        except BaseException:
+            self._abandon()
+            raise
+        self._forget()
 
     def __enter__(self) -> Self:
         return self
@@ -143,7 +150,7 @@ class Session:
         if error is None:
             self.finish()
         else:
-            self._let_go()
+            self._abandon()
 
     def _stand_in(self, array: Array) -> Array:
         dense = np.empty(array.shape, array.dtype)
@@ -162,28 +169,43 @@ class Session:
         self._alive.append((array, buffer))
         return DeviceArray(buffer, before // array.itemsize, element_strides(array))
 
+    def _after(self) -> list[cl.Event] | None:
+        # PoCL 3 aborts when a failure reaches a command along two paths, so no order is stated twice.
+        return self._events[-1:] if self._out_of_order else None
+
     def _fetch_outputs(self) -> None:
-        """OpenCL vouches for wrapped memory only once it is read back. Onto itself, that copies nothing."""
-        for buffer in self._outputs:
-            read = cl.enqueue_copy(
-                self.queue, buffer.hostbuf, buffer, wait_for=self.latest, is_blocking=False
-            )
-            self._events.append(read)
+        for memory, buffer in self._outputs:  # Queued behind the kernels, so the thread sleeps only once.
+            self._copy(self.queue, memory, buffer, self._after())
+        self._wait_for_kernels()
 
-    def _wait(self) -> None:
+    def _copy(
+        self, queue: cl.CommandQueue, to: Any, source: Any, after: list[cl.Event] | None = None
+    ) -> None:
         try:
-            while self._events:
-                self._events[-1].wait()  # Newest first, so that the thread sleeps only once.
-                self._events.pop()
+            # "Blocking" frees the host's memory, but promises neither that an upload has landed nor success.
+            cl.enqueue_copy(queue, to, source, wait_for=after, is_blocking=True).wait()
+        except cl.MemoryError:  # Drivers allocate a buffer when it is first used. The caller can recover.
+            raise
         except cl.Error as error:
-            raise DeviceError(f"a command failed on {self.workspace.device.name!r}: {error}") from error
+            raise self._fault(error) from error
 
-    def _let_go(self) -> None:
-        """Free all that is still held, once no command can touch it. After a fault, nothing is pooled."""
-        while self._events:
-            with contextlib.suppress(cl.Error):
-                self._events.pop().wait()
-        # A traceback may keep this session, and must not keep its memory.
-        self.latest = []
-        for held in (self._borrowed, self._alive, self._outputs, self._to_copy):
+    def _wait_for_kernels(self) -> None:
+        try:
+            for event in reversed(self._events):
+                event.wait()
+        except cl.Error as error:
+            raise self._fault(error) from error
+
+    def _fault(self, error: cl.Error) -> DeviceError:
+        return DeviceError(f"a command failed on {self.workspace.device.name!r}: {error}")
+
+    def _abandon(self) -> None:
+        """After an error, free everything once no kernel can touch it. None is pooled: it may be faulty."""
+        with contextlib.suppress(cl.Error):
+            self.queue.finish()
+        self._forget()
+
+    def _forget(self) -> None:
+        """A traceback may keep this session, and must not keep its memory."""
+        for held in (self._events, self._borrowed, self._alive, self._outputs, self._to_copy):
             held.clear()

@@ -92,7 +92,7 @@ def _sum_over_depth(product: Product, cuts: list[slice], multiply: Callable[[Pro
         sums *= product.alpha
         if product.c is not None:
             sums += product.beta * product.c.astype(real)
-        product.out[...] = product.epilogue.evaluate(sums) if product.epilogue else sums
+        product.out[...] = product.epilogue(sums) if product.epilogue else sums
     if product.out_mask is not None:
         zero_dead_blocks(product.out, product.out_mask, product.mask_block)
 

@@ -4,6 +4,7 @@ Programs and buffers keep their context alive, so a plain cache would leak every
 Here each queue holds its workspace, and only the few newest workspaces outlive their queues.
 """
 
+import mmap
 import threading
 import weakref
 from collections import deque
@@ -26,7 +27,7 @@ class Workspace:
         self.hardware = hardware(device)
         self.largest_buffer_bytes: int = device.max_mem_alloc_size
         self.memory_bytes: int = device.global_mem_size
-        self.alignment_bytes: int = device.mem_base_addr_align // 8
+        self.alignment_bytes: int = min(device.mem_base_addr_align // 8, mmap.PAGESIZE)
         self.is_processor = bool(device.type & cl.device_type.CPU)
         self.pool = BufferPool(context, device)
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.

@@ -1,0 +1,117 @@
+"""Pooled buffers, overlapping transfers, and what is left behind."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from gpu_support import SMALL, check, normal, product_of, random_product, swiglu, with_masks
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dselect.gemm import resident
+from dselect.gemm.device import gpu
+from dselect.gemm.device.memory import Session
+from dselect.gemm.device.pool import SMALLEST_BYTES, BufferPool, size_class
+from dselect.gemm.device.staging import StagedSession
+from dselect.gemm.device.workspace import KEPT_WITHOUT_A_QUEUE, workspace
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    """Makes small products overlap their transfers, as large ones do."""
+    monkeypatch.setattr(gpu, "LEAST_SLICE_BYTES", 1)
+    monkeypatch.setattr(gpu, "LEAST_GROUPS_PER_UNIT", 2**-20)
+
+
+@given(st.integers(1, 2**40))
+def test_a_size_class_holds_the_request_and_wastes_little(nbytes):
+    assert nbytes <= size_class(nbytes) <= max(1.25 * nbytes, nbytes + SMALLEST_BYTES)
+
+
+def test_the_pool_reuses_buffers_and_frees_the_oldest_past_its_bound(cl_context, cl_device):
+    pool = BufferPool(cl_context, cl_device)
+    pool.most_idle_bytes = 2 * 2**20
+    buffers = [pool.take(2**20) for _ in range(3)]
+    for buffer in [*buffers, pool.take(3 * 2**20)]:
+        pool.give_back(buffer)
+    assert pool.idle_bytes == 2 * 2**20
+    assert [pool.take(2**20 - 5) in buffers[1:] for _ in range(3)] == [True, True, False]
+
+
+def test_a_warm_product_allocates_no_buffer(queue, monkeypatch):
+    product = with_masks(random_product(70, 80, 90, beta=1, c=normal((1, 70, 80))), 16)
+    check(queue, product, replace(SMALL, split_k=2))
+    monkeypatch.setattr(cl, "Buffer", None)
+    check(queue, product, replace(SMALL, split_k=2))
+
+
+def test_the_next_slice_is_sent_and_launched_before_the_last_is_awaited(queue, monkeypatch, small_slices):
+    steps = []
+    enqueue, fetch = gpu._enqueue, StagedSession._fetch_outputs
+
+    def record_launch(session, *args):
+        assert session.copies != session.queue
+        steps.append("launch")
+        enqueue(session, *args)
+
+    def record_download(session):
+        steps.extend(["download"] * len(session._outputs))
+        fetch(session)
+
+    monkeypatch.setattr(gpu, "_enqueue", record_launch)
+    monkeypatch.setattr(StagedSession, "_fetch_outputs", record_download)
+    check(queue, random_product(3 * SMALL.block_m, 40, 20), SMALL)
+    assert steps == ["launch", "launch", "download", "launch", "download", "download"]
+
+
+@pytest.mark.parametrize("batch", [1, 11])
+@pytest.mark.parametrize("shared", ["", "a", "b"])
+@pytest.mark.parametrize("kept", ["", "a", "b"])
+def test_slices_agree_with_numpy(queue, small_slices, batch, shared, kept):
+    operands = {}
+    for name, sides in ("a", (200, 30)), ("b", (30, 42)):
+        snapshot = resident(normal((1 if name == shared else batch, *sides)))
+        operands[name] = np.broadcast_to(snapshot.array, (batch, *sides))
+        operands[f"{name}_resident"] = snapshot if name == kept else None
+    epilogue = swiglu(normal((21,)))
+    product = product_of(**operands, epilogue=epilogue, beta=2, c=normal((batch, 200, 42)))
+    assert len(gpu.slices(product, SMALL, workspace(queue).hardware)) > 2
+    check(queue, product, SMALL, epilogue)
+    check(queue, replace(with_masks(product, 12), a=product.a), SMALL, epilogue)
+
+
+def test_a_processor_reads_a_reversed_view_in_place(queue):
+    if not workspace(queue).is_processor:
+        pytest.skip("needs a CPU device")
+    view = normal((2, 9, 7))[:, ::-2, 1:]
+    with Session(queue) as session:
+        wrapped = session.read(view)
+        first = wrapped.buffer.hostbuf.ctypes.data + wrapped.offset * view.itemsize
+    assert (first, wrapped.strides) == (view.ctypes.data, (63, -14, 1))
+
+
+def test_a_finished_product_is_not_kept_alive(queue):
+    product = random_product(40, 40, 40)
+    check(queue, product, SMALL)
+    arrays = [weakref.ref(array) for array in (product.a, product.b, product.out)]
+    del product
+    assert not any(array() is not None for array in arrays)
+
+
+def test_a_context_is_let_go_once_its_queues_are(cl_device):
+    context = cl.Context([cl_device])
+    unused = context.reference_count
+    queue = cl.CommandQueue(context)
+    check(queue, random_product(40, 40, 40), SMALL)
+    check(queue, random_product(200, 200, 200), None)
+    space = weakref.ref(workspace(queue))
+    for _ in range(KEPT_WITHOUT_A_QUEUE):
+        workspace(cl.CommandQueue(cl.Context([cl_device])))
+    assert workspace(cl.CommandQueue(context)) is space()
+    del queue
+    gc.collect()
+    assert space() is None
+    assert context.reference_count == unused

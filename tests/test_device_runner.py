@@ -1,0 +1,236 @@
+"""Fall-backs, faults, panels and threads, on the way from a product to a device."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from gpu_support import SMALL, assert_right, check, normal, product_of, random_product, swiglu, with_masks
+
+import dselect as ds
+from dselect.gemm import gemm, get_best_config, resident
+from dselect.gemm.device import gpu, panels, programs, runner
+from dselect.gemm.device.memory import Session
+from dselect.gemm.device.pool import BufferPool
+from dselect.gemm.device.workspace import workspace
+
+STORED = replace(SMALL, split_k=2)
+
+
+@pytest.fixture
+def own_queue(cl_device):
+    """On a new context, so that nothing is cached for it and nothing that a test does to it lasts."""
+    return cl.CommandQueue(cl.Context([cl_device]))
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def chosen(request, cl_device):
+    """A configuration for each launcher."""
+    if request.param == "gpu":
+        return SMALL
+    return get_best_config(runner.describe(cl_device, random_product(200, 200, 200)))
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The product and configuration of each call of a launcher."""
+    calls = []
+    for launcher in set(runner.LAUNCHERS.values()):
+
+        def run(queue, product, config, run=launcher.run):
+            calls.append((product, config))
+            run(queue, product, config)
+
+        monkeypatch.setattr(launcher, "run", run)
+    return calls
+
+
+def driver_error(kind, code):
+    return kind(cl._cl._ErrorRecord(msg="injected", code=code, routine="clTest"))
+
+
+def break_gpu_builds(monkeypatch):
+    monkeypatch.setattr(gpu, "source", lambda *args: "__kernel void gemm() { no_such_name; }")
+
+
+def test_a_stored_config_is_preferred(queue, monkeypatch, ran):
+    monkeypatch.setattr(runner, "stored_config", lambda *args: STORED)
+    check(queue, random_product(20, 20, 20), None)
+    assert [config for _, config in ran] == [STORED]
+
+
+def test_a_stored_config_that_the_device_cannot_hold_is_ignored(queue, monkeypatch):
+    monkeypatch.setattr(runner, "stored_config", lambda *args: replace(SMALL, threads_m=10**6))
+    check(queue, random_product(200, 200, 200), None)
+
+
+def test_a_config_that_does_not_build_gives_way_and_is_not_tried_again(own_queue, monkeypatch, ran, caplog):
+    monkeypatch.setattr(runner, "stored_config", lambda *args: STORED)
+    break_gpu_builds(monkeypatch)
+    for _ in range(2):
+        check(own_queue, random_product(200, 200, 200), None)
+    assert [config == STORED for _, config in ran] == [True, False, False]
+    assert "no_such_name" in caplog.text
+
+
+def test_a_device_that_launches_only_tiny_groups_gets_the_plainest_kernel(own_queue, monkeypatch, ran):
+    def run(queue, product, config, run=gpu.run):
+        if config != gpu.PLAINEST:
+            raise driver_error(cl.LogicError, cl.status_code.INVALID_WORK_GROUP_SIZE)
+        run(queue, product, config)
+
+    monkeypatch.setattr(gpu, "run", run)
+    monkeypatch.setattr(workspace(own_queue), "hardware", ds.gemm.hardware("generic"))
+    check(own_queue, random_product(200, 200, 200), None)
+    assert [config for _, config in ran] == [gpu.PLAINEST]
+
+
+def test_an_explicit_config_is_never_replaced_and_its_error_has_the_build_log(queue, monkeypatch):
+    break_gpu_builds(monkeypatch)
+    with pytest.raises(ds.DeviceError, match=r"(?s)does not build.*no_such_name"):
+        runner.multiply(queue, random_product(8, 8, 8), SMALL)
+
+
+def test_a_device_on_which_nothing_launches_is_faulty_and_can_recover(queue, monkeypatch):
+    def fail(*args):
+        raise driver_error(cl.RuntimeError, cl.status_code.OUT_OF_RESOURCES)
+
+    product = random_product(200, 200, 200)
+    with monkeypatch.context() as patch:
+        for launcher in set(runner.LAUNCHERS.values()):
+            patch.setattr(launcher, "run", fail)
+        with pytest.raises(ds.DeviceError, match=r"does not launch.*OUT_OF_RESOURCES"):
+            runner.multiply(queue, product)
+    check(queue, product, None)
+
+
+@pytest.mark.parametrize("rows", [200, 20000], ids=["whole", "in slices"])
+def test_a_failed_event_is_a_device_fault(own_queue, monkeypatch, chosen, rows):
+    """The product's commands queue up behind a real event, which then fails."""
+    product = random_product(rows, 200, 8)
+    check(own_queue, product, chosen)
+    gate = cl.UserEvent(own_queue.context)
+    barrier = cl.enqueue_barrier(own_queue, wait_for=[gate])
+    timers, copy = [threading.Timer(0.2, gate.set_status, [-1])], Session._copy
+
+    def copy_and_fail_soon(*args):
+        if timers:
+            timers.pop().start()
+        copy(*args)
+
+    monkeypatch.setattr(Session, "_copy", copy_and_fail_soon)
+    with pytest.raises(ds.DeviceError, match="a command failed"):
+        runner.multiply(own_queue, product, chosen)
+    assert barrier.command_execution_status < 0
+    check(cl.CommandQueue(own_queue.context), random_product(rows, 200, 8), chosen)
+
+
+def limit_allocations(monkeypatch, most_bytes):
+    def take(pool, nbytes, take=BufferPool.take):
+        if nbytes > most_bytes:
+            raise driver_error(cl.MemoryError, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
+        return take(pool, nbytes)
+
+    monkeypatch.setattr(BufferPool, "take", take)
+
+
+def test_a_failed_allocation_frees_residents_and_goes_on_in_smaller_panels(queue, monkeypatch, ran):
+    weights = resident(normal((1, 8, 8)))
+    check(queue, product_of(normal((1, 8, 8)), weights.array, b_resident=weights), SMALL)
+    assert weights.missing_bytes(queue) == 0
+    limit_allocations(monkeypatch, 2 * 2**20)
+    check(queue, random_product(1000, 1000, 4), SMALL)
+    assert weights.missing_bytes(queue) > 0
+    assert len(ran) > 3
+
+
+def test_allocations_that_keep_failing_are_a_device_fault(queue, monkeypatch):
+    limit_allocations(monkeypatch, 0)
+    with ds.FixedResourcePolicy([queue]) as policy:
+        error = policy.submit(gemm, normal((9, 7)), normal((7, 8)), config=SMALL).exception()
+    assert isinstance(error, ds.DeviceError)
+    assert "no memory left for a 9 x 8 x 7 product" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch"),
+    [((3000, 40, 50), 1), ((40, 3000, 50), 1), ((500, 500, 10), 1), ((60, 60, 60), 30), ((5, 6, 40000), 1)],
+    ids=["a", "b", "out", "batch", "depth"],
+)
+def test_a_product_larger_than_any_buffer_is_streamed_in_panels(
+    queue, monkeypatch, ran, chosen, shape, batch
+):
+    limit_bytes = 2**18
+    cut = panels.largest_panel
+    monkeypatch.setattr(panels, "largest_panel", lambda *args: cut(*args[:3], limit_bytes))
+    m, n, _ = shape
+    epilogue = swiglu(normal((n // 2,)))
+    plain = random_product(*shape, batch=batch, alpha=0.5, beta=2, c=normal((batch, m, n)))
+    gated = random_product(*shape, batch=batch, alpha=0.125, epilogue=epilogue)
+    check(queue, plain, chosen)
+    check(queue, with_masks(gated, 24, share=0.9), chosen, epilogue)
+    assert len(ran) > 2
+    assert max(max(part.a.nbytes, part.b.nbytes, part.out.nbytes) for part, _ in ran) <= limit_bytes
+
+
+def test_the_devices_own_largest_buffer_sets_the_panels(own_queue, ran, chosen):
+    workspace(own_queue).largest_buffer_bytes = 2**23
+    check(own_queue, random_product(2100, 1100, 8), chosen)  # Its column panels span more than a buffer.
+    check(own_queue, random_product(8, 2100, 1100), chosen)
+    assert len(ran) >= 4
+
+
+def test_eight_threads_on_a_cold_cache_build_each_program_once(own_queue, monkeypatch, chosen):
+    built, build = [], programs._build
+    monkeypatch.setattr(programs, "_build", lambda *args: built.append(args[1]) or build(*args))
+    start = threading.Barrier(8)
+
+    def work(index):
+        queue = own_queue if index % 2 else cl.CommandQueue(own_queue.context)
+        start.wait()
+        for size in range(50, 55):
+            check(queue, random_product(size + index, size, 33), chosen)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert len(built) == len(set(built)) > 0
+
+
+@pytest.fixture(scope="module")
+def twins(cl_device):
+    if cl_device.partition_max_sub_devices < 2:
+        pytest.skip("the device cannot be partitioned")
+    return cl_device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["one context", "two contexts"])
+def test_twin_sub_devices_run_side_by_side(twins, chosen, shared):
+    contexts = [cl.Context(twins)] * 2 if shared else [cl.Context([twin]) for twin in twins]
+    queues = [cl.CommandQueue(context, twin) for context, twin in zip(contexts, twins, strict=True)]
+    weights = resident(normal((1, 70, 90)))
+
+    def work(queue):
+        for rows in range(60, 66):
+            check(queue, product_of(normal((1, rows, 70)), weights.array, b_resident=weights), chosen)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, queues))
+
+
+def test_an_out_of_order_queue_keeps_the_steps_in_order(cl_context, cl_device, chosen):
+    out_of_order = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    if not cl_device.queue_properties & out_of_order:
+        pytest.skip("the device has no out-of-order queues")
+    queue = cl.CommandQueue(cl_context, properties=out_of_order)
+    for seed in range(10):
+        product = product_of(normal((1, 90, 2000), seed=seed), normal((1, 2000, 70), seed=seed))
+        runner.multiply(queue, product, replace(chosen, split_k=4))
+        assert_right(product)
+
+
+def test_a_device_without_float64_says_so_before_any_build(cl_device, monkeypatch):
+    monkeypatch.setattr(runner, "hardware", lambda device: ds.gemm.hardware("qualcomm"))
+    assert runner.refusal(cl_device, np.dtype("float64"), None) == "has no float64 support"
+    assert runner.refusal(cl_device, np.dtype("float16"), SMALL) is None
