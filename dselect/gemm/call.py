@@ -56,10 +56,13 @@ class Call(NamedTuple):
         return math.prod(self.batch_shape) * self.m * self.n
 
     @property
+    def is_dense(self) -> bool:
+        return self.out_mask is None and self.a_mask is None
+
+    @property
     def is_plain(self) -> bool:
         """Whether `numpy.matmul(a, b, out)` is all that is asked."""
-        unmasked = self.out_mask is None and self.a_mask is None
-        return unmasked and self.epilogue is None and self.c is None and _is_one(self.alpha)
+        return self.is_dense and self.epilogue is None and self.c is None and _is_one(self.alpha)
 
     def shape_with(self, columns: int) -> tuple[int, ...]:
         return self.batch_shape + (self.m,) * (self.a.ndim > 1) + (columns,) * (self.b.ndim > 1)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dselect.context import local
 from dselect.gemm import host, small, split
 from dselect.gemm.call import Call, Epilogue, parse
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.default_policy import default_policy
+from dselect.gemm.default_policy import default_policy, take_plain_lease
 from dselect.gemm.execute import execute
 from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, is_queue, queue_refusal, run_on_queue
 from dselect.gemm.views import Array
+from dselect.policies.earliest_finish import EarliestFinishPolicy
 from dselect.policy import PolicyBase
 
 
@@ -49,6 +51,9 @@ def matmul(
     """
     is_dense = out_mask is None and a_mask is None
     if policy is None and config is None and is_dense and type(mask_block) is int and mask_block > 0:
+        is_plain = epilogue is None and type(alpha) is type(beta) is int and alpha == 1 and beta == 0
+        if is_plain and take_plain_lease(a, b):
+            return np.matmul(a, b, out)
         result = small.multiply(a, b, out, alpha, beta, c, epilogue)
         if result is not NotImplemented:
             return result
@@ -66,10 +71,10 @@ def matmul(
     if policy is None:
         if (config is None and _only_suits_numpy(call)) or (default := default_policy()) is None:
             return host.run(call)
-        policy = default.policy
-        if not split.may_split(policy, call):
+        if not split.may_split(default, call):
             return default.run(call, args, kwargs)
-    if split.may_split(policy, call):
+        policy = default
+    if isinstance(policy, EarliestFinishPolicy) and split.may_split(policy, call):
         return execute(call, partial(split.multiply, policy, config=config))
     return policy.submit_and_wait(gemm, *args, **kwargs)
 

@@ -16,7 +16,6 @@ from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, shares_our_memory
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy
-from dselect.policy import PolicyBase
 from dselect.submission import Submission
 from dselect.timing.forecast import Forecast
 
@@ -32,10 +31,9 @@ ALIGNMENT = 16
 LEAST_ROWS = 128
 
 
-def may_split(policy: PolicyBase, call: Call) -> bool:
+def may_split(policy: EarliestFinishPolicy, call: Call) -> bool:
     return (
         call.size * call.k >= LEAST_MULTIPLY_ADDS
-        and isinstance(policy, EarliestFinishPolicy)
         and len({candidate.silicon for candidate in policy.candidates}) > 1
     )
 

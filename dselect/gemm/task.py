@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Hashable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from dselect.backends.executor import ThreadBackend
+from dselect.backends.executor import ProcessBackend, ThreadBackend
 from dselect.backends.remote import Elsewhere
 from dselect.gemm import cost, host
 from dselect.gemm.call import Call, parse
@@ -26,16 +28,10 @@ class GemmTask(Task):
         return is_fault  # anything else, such as an epilogue that raises, would fail again
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        out = args[2] if len(args) > 2 else kwargs.get("out")
-        if out is not None and kind in ("cpu", "opencl") and not shares_our_memory(target):
-            return (
-                "may be another process, which would write to a copy of out (use the returned array instead)"
-            )
         if kind == "cpu" and kwargs.get("config") is not None:
             return "runs NumPy, and config= is for the OpenCL kernel"
-        is_remote_device = kind == "opencl" and not is_queue(target)  # as on a Dask worker
-        if is_remote_device and hasattr(target, "device"):
-            reason = _dtype_refusal(target.device, parse(*args, **kwargs))
+        if kind in ("cpu", "opencl") and not shares_our_memory(target):
+            reason = _remote_refusal(kind, target, parse(*args, **kwargs))
             if reason is not None:
                 return reason
         return super().refusal(kind, target, args, kwargs)
@@ -54,6 +50,19 @@ def queue_refusal(queue: cl.CommandQueue, call: Call) -> str | None:
     from dselect.gemm.device import runner
 
     return _dtype_refusal(queue.device, call) or runner.refusal(queue.device, call.dtype, call.config)
+
+
+def _remote_refusal(kind: str, target: Any, call: Call) -> str | None:
+    if call.out is not None:
+        return "may be another process, which would write to a copy of out (use the returned array instead)"
+    if kind == "opencl" and hasattr(target, "device"):  # a Dask worker's, as the worker described it
+        return _dtype_refusal(target.device, call)
+    if isinstance(call.epilogue, FunctionType) and ProcessBackend().accepts(target):
+        try:
+            pickle.dumps(call.epilogue)  # by name, so it costs nothing
+        except Exception as error:
+            return f"is another process, and the epilogue cannot be pickled ({error})"
+    return None
 
 
 def _dtype_refusal(device: cl.Device, call: Call) -> str | None:

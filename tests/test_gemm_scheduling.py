@@ -1,0 +1,255 @@
+"""gemm among several resources: refusals, retries, other processes, threads, and splitting."""
+
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import dselect as ds
+from dselect.gemm import GemmDesc, gemm, get_best_config, matmul, resident, split
+
+
+def integers(*shape, seed=0):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype("f4")
+
+
+def counts(policy):
+    return [stats.completed for stats in policy.stats().values()]
+
+
+def halve(z):
+    return z / 2
+
+
+@pytest.fixture
+def executor():
+    with ThreadPoolExecutor(1) as executor:
+        yield executor
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("dtype", ["i8", "c8", object])
+def test_dtypes_without_a_kernel_go_elsewhere(queue, executor, dtype):
+    a = integers(4, 4).astype(dtype)
+    with ds.RoundRobinPolicy([queue, executor]) as policy:
+        submission = policy.submit(gemm, a, a)
+        assert submission.resource is executor
+        np.testing.assert_array_equal(submission.result(), a @ a, strict=True)
+    with ds.RoundRobinPolicy([queue]) as policy, pytest.raises(ds.NoResourceError, match="no kernel for"):
+        policy.submit(gemm, a, a)
+
+
+def test_exact_numbers_stay_exact():
+    third = np.full((2, 2), Fraction(1, 3))
+    assert matmul(third, third, alpha=9).tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_config_keeps_the_product_off_numpy(queue, executor):
+    a = integers(8, 8)
+    config = get_best_config(GemmDesc(8, 8, 8, "float32", queue.device))
+    with ds.RoundRobinPolicy([executor, queue]) as policy:
+        np.testing.assert_array_equal(matmul(a, a, config=config, policy=policy), a @ a)
+    assert counts(policy) == [0, 1]
+
+
+@pytest.mark.parametrize("shared", ["a", "c"])
+def test_a_fault_halfway_is_retried_on_intact_inputs(queue, executor, monkeypatch, shared):
+    def scribble_and_fail(queue, product, config):
+        product.out[...] = np.nan
+        raise ds.DeviceError("the card fell off the bus")
+
+    monkeypatch.setattr("dselect.gemm.device.runner.multiply", scribble_and_fail)
+    arrays = {"a": integers(9, 9), "c": integers(9, 9, seed=1)}
+    b = integers(9, 9, seed=2)
+    expected = arrays["a"] @ b + arrays["c"]
+    with ds.RoundRobinPolicy([queue, executor]) as policy:
+        policy.submit_and_wait(gemm, arrays["a"], b, arrays[shared], beta=1, c=arrays["c"])
+    np.testing.assert_array_equal(arrays[shared], expected)
+
+
+def test_a_second_fault_is_the_callers(queue, monkeypatch):
+    attempts = []
+
+    def fail(*args):
+        attempts.append(None)
+        raise ds.DeviceError("lost")
+
+    monkeypatch.setattr("dselect.gemm.device.runner.multiply", fail)
+    with ds.RoundRobinPolicy([queue]) as policy, pytest.raises(ds.DeviceError, match="lost"):
+        policy.submit_and_wait(gemm, integers(2, 2), integers(2, 2))
+    assert len(attempts) == 2
+
+
+def test_gemm_survives_pickling(executor):
+    a = integers(3, 3)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(gemm)).run(executor, a, a), a @ a)
+
+
+def test_a_process_pool_runs_everything_but_out(pool, executor):
+    a, out = integers(5, 5), np.zeros((5, 5), "f4")
+    with ds.RoundRobinPolicy([pool]) as policy:
+        result = policy.submit_and_wait(gemm, a, resident(a), epilogue=halve, a_mask=[[True]])
+        np.testing.assert_array_equal(result, a @ a / 2)
+        for args, kwargs in ((a, a, out), {}), ((a, a), {"out": out}):
+            with pytest.raises(ds.NoResourceError, match="copy of out"):
+                policy.submit(gemm, *args, **kwargs)
+    with ds.RoundRobinPolicy([pool, executor]) as policy:
+        assert policy.submit_and_wait(gemm, a, a, out) is out
+    np.testing.assert_array_equal(out, a @ a)
+
+
+def test_an_epilogue_that_cannot_be_pickled_keeps_the_product_in_this_process(pool, executor):
+    a = integers(5, 5)
+    with ds.RoundRobinPolicy([pool, executor]) as policy:
+        np.testing.assert_array_equal(policy.submit_and_wait(gemm, a, a, epilogue=lambda z: -z), -a @ a)
+    with ds.RoundRobinPolicy([pool]) as policy, pytest.raises(ds.NoResourceError, match="pickled"):
+        policy.submit(gemm, a, a, epilogue=lambda z: -z)
+
+
+def test_keys_tell_apart_what_costs_differently_and_nothing_else():
+    a, full, sparse = integers(256, 256), np.ones((2, 2), bool), np.eye(2, dtype=bool)
+    calls = [{}, {"epilogue": halve}, {"epilogue": np.exp}, {"out_mask": full}, {"out_mask": sparse}]
+    keys = {gemm.key(a, a, **options) for options in calls}
+    assert len(keys | {gemm.key(a, a.T), gemm.key(a, resident(a)), gemm.key(a, a.astype("f8"))}) == 8
+    assert gemm.key(a, a, out_mask=~sparse) in keys
+    assert len({gemm.key(a + n, a, alpha=n + 2, epilogue=lambda z, n=n: z + n) for n in range(3)}) == 1
+    assert max(gemm.work(a, a, out_mask=sparse)) == max(gemm.work(a, a)) / 2
+
+
+def test_eight_threads_share_one_queue_and_a_kernel_that_is_not_built_yet(queue):
+    a, start = integers(40, 40), threading.Barrier(8)
+
+    def run(offset):
+        start.wait()
+        return gemm.run(queue, a, a, epilogue=lambda z: offset - abs(z))
+
+    with ThreadPoolExecutor(8) as threads:
+        for offset, result in enumerate(threads.map(run, range(8))):
+            np.testing.assert_array_equal(result, offset - abs(a @ a))
+
+
+# ---- Splitting ----
+
+
+class Device:
+    """Really multiplies, but reports the time that its speed implies, so that decisions repeat."""
+
+    def __init__(self, seconds_per_row, start_seconds=0.0):
+        self.seconds_per_row, self.start_seconds, self.rows = seconds_per_row, start_seconds, []
+
+
+class DeviceBackend(ds.BackendBase):
+    """Holds each job until somebody waits for a result, as a device that takes time would."""
+
+    kind = "cpu"
+
+    def __init__(self, monkeypatch):
+        self.jobs, result = [], ds.Submission.result
+        monkeypatch.setattr(ds.Submission, "result", lambda *args: self.finish_all() or result(*args))
+
+    def accepts(self, resource):
+        return isinstance(resource, Device)
+
+    def now(self):
+        return 0.0
+
+    def submit(self, device, job):
+        self.jobs.append((device, job))
+
+    def finish_all(self):
+        while self.jobs:
+            device, job = self.jobs.pop()
+            product = job.run()
+            device.rows.append(len(product))
+            job.finish(product, device.start_seconds + device.seconds_per_row * len(product))
+
+
+@pytest.fixture
+def split_anything(monkeypatch):
+    monkeypatch.setattr(split, "LEAST_MULTIPLY_ADDS", 0)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "rows"),
+    [
+        ([(1e-4,), (1e-4,)], [384, 384]),
+        ([(2e-4,), (1e-4,)], [256, 512]),
+        ([(1e-4,), (1e-4,), (1e-4,)], [256, 256, 256]),
+        ([(1e-2,), (1e-4,)], [0, 768]),
+        ([(1e-6, 1.0), (1e-6, 0.1)], [0, 768]),
+    ],
+)
+def test_each_device_gets_the_share_that_ends_the_product_soonest(split_anything, monkeypatch, speeds, rows):
+    a, b, devices = integers(768, 8), integers(8, 8), [Device(*speed) for speed in speeds]
+    shares = []
+    with ds.EarliestFinishPolicy(devices, backend=DeviceBackend(monkeypatch), submit_timeout=5) as policy:
+        for _ in range(30):
+            np.testing.assert_array_equal(matmul(a, b, policy=policy), a @ b)
+            shares.append([sum(device.rows) for device in devices])
+            for device in devices:
+                device.rows.clear()
+    assert shares[10:].count(rows) >= 17  # now and then the policy takes another look at a device
+
+
+@pytest.fixture(params=["one context", "two contexts"])
+def twins(request, cl_device):
+    import pyopencl as cl
+
+    if cl_device.partition_max_sub_devices < 2:
+        pytest.skip("the device cannot be partitioned")
+    cores = cl_device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
+    shared = cl.Context(cores) if request.param == "one context" else None
+    profiling = cl.command_queue_properties.PROFILING_ENABLE
+    return [cl.CommandQueue(shared or cl.Context([core]), core, profiling) for core in cores]
+
+
+def test_twin_devices_share_one_product(twins):
+    a, b = integers(512, 512), integers(512, 512, seed=1)
+    expected = a @ b
+    with ds.EarliestFinishPolicy(twins) as policy:
+        assert matmul(a, resident(b), a, policy=policy) is a
+    np.testing.assert_array_equal(a, expected)
+    assert counts(policy) == [1, 1]
+
+
+def gate(bias):
+    return lambda z: np.multiply(*np.split(z + bias, 2, axis=-1))
+
+
+@pytest.mark.parametrize(("batch", "m", "n"), [((), 300, 40), ((), 5, 300), ((4,), 9, 20), ((3,), 70, 20)])
+@pytest.mark.parametrize("names", ["", "c", "a_mask out_mask", "epilogue", "c a_mask out_mask epilogue"])
+def test_splitting_along_any_axis_keeps_every_option(split_anything, pool, executor, batch, m, n, names):
+    rng = np.random.default_rng(0)
+    a, b = resident(integers(*batch, m, 24)), resident(integers(*batch, 24, n))
+    n_out = n // 2 if "epilogue" in names else n
+    values = {
+        "c": {"beta": 2, "c": integers(m, 1)},
+        "a_mask": {"a_mask": rng.random((-(-m // 8), 3)) < 0.6},
+        "out_mask": {"out_mask": rng.random((-(-m // 8), -(-n_out // 8))) < 0.6},
+        "epilogue": {"epilogue": gate(integers(n))},
+    }
+    options = {key: value for name in names.split() for key, value in values[name].items()}
+    with (
+        ThreadPoolExecutor(1) as other,
+        ds.EarliestFinishPolicy([executor, pool if batch else other]) as policy,
+    ):
+        result = matmul(a, b, mask_block=8, policy=policy, **options)
+    np.testing.assert_array_equal(result, matmul(a, b, mask_block=8, **options), strict=True)
+    assert sum(counts(policy)) == 2
+
+
+def test_small_products_and_policies_without_a_model_are_not_split(executor):
+    with ThreadPoolExecutor(1) as other:
+        for kind, size in (ds.EarliestFinishPolicy, 64), (ds.RoundRobinPolicy, 512):
+            with kind([executor, other]) as policy:
+                matmul(integers(size, size), integers(size, size), policy=policy)
+            assert sum(counts(policy)) == 1
