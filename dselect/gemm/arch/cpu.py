@@ -19,6 +19,8 @@ TILES = {
 }
 MOST_STREAM_ROWS = 192  # Beyond this, packing b has always repaid itself.
 MOST_DOT_COLUMNS = 12
+MOST_SMALL_SIZE = 48
+SMALL_TILE_ROWS = 8
 MOST_DEPTH = 1024  # Products summed in a row. Rounding error grows with its root; BLAS uses about 400.
 MOST_SCRATCH_BYTES_PER_CORE = 8 * 2**20
 MOST_SCRATCH_BYTES = 192 * 2**20
@@ -31,6 +33,7 @@ STRIDED_BYTES_PER_CYCLE = 6  # Short pieces of many rows, which only software pr
 
 # Costs in cycles.
 TILE_CYCLES = 50  # To start a tile, besides loading and storing its sums.
+UNIT_CYCLES = 300
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
@@ -71,6 +74,14 @@ def _packs_a(desc: GemmDesc, shape: _Shape, form: str) -> bool:
     return shape.a_transposed or (desc.dtype.itemsize == 2 and form != "cpu_dot")
 
 
+def _scratch_bytes(desc: GemmDesc) -> int:
+    """The most that all cores together should keep in waiting sums and packed copies of a."""
+    operand_bytes = desc.batch * (desc.m + desc.n) * desc.k * desc.dtype.itemsize
+    return min(
+        operand_bytes // 2, MOST_SCRATCH_BYTES, MOST_SCRATCH_BYTES_PER_CORE * desc.hardware.compute_units
+    )
+
+
 def _ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
@@ -102,7 +113,19 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
             desc, shape, form, rows, columns * (1 if form == "cpu_dot" else _lanes(desc))
         )
     )
-    return list(dict.fromkeys(layouts))
+    return [*dict.fromkeys(layouts), *_small_layouts(desc)]
+
+
+def _small_layouts(desc: GemmDesc) -> Iterator[Layout]:
+    # It reads `a` an element at a time, which drivers do slowly for halves.
+    if (
+        max(desc.m, desc.n) <= MOST_SMALL_SIZE
+        and desc.k <= MOST_DEPTH
+        and desc.dtype.itemsize > 2
+        and not desc.mask_block
+    ):
+        lanes = min(_lanes(desc), max(4, 1 << (desc.n // (1 + desc.gated) - 1).bit_length()))
+        yield Layout("cpu_small", desc.m, desc.n, desc.k, SMALL_TILE_ROWS, lanes)
 
 
 def _suits(shape: _Shape, form: str, rows: int, columns: int) -> bool:
@@ -124,7 +147,8 @@ def _blockings(desc: GemmDesc, shape: _Shape, form: str, tile_m: int, tile_n: in
         cuts += [(parts, 1, 1), (1, parts, 1)]
         if across > 1:
             cuts.append((parts // across, across, 1) if m > n else (across, parts // across, 1))
-        if k > max(m, n) and desc.batch * m * n * parts * desc.accumulator_bytes <= cores * 2**20:
+        part_bytes = desc.batch * (m + 16) * (n + 2 * tile_n + 32) * desc.accumulator_bytes  # With padding.
+        if k > max(m, n) and parts * part_bytes <= _scratch_bytes(desc):
             cuts.append((1, 1, parts))
     for parts_m, parts_n, split_k in cuts[len(cuts) > 1 :]:
         yield _blocking(desc, shape, form, tile_m, tile_n, parts_m, parts_n, split_k)
@@ -153,15 +177,15 @@ def _blocking(
         block_k = 32 if tile_m == 1 else 128
     elif form == "cpu_dot":
         block_k = cached // 2 // width
+    elif desc.mask_block:  # Dead blocks shorten a pass, and a narrow panel is more often dead altogether.
+        block_k = MOST_DEPTH
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
         block_k = min(max(math.isqrt(2 * cached), cached // width), MOST_DEPTH)
     if 2 * depth <= 3 * block_k:
         block_k = depth
     block_k = _even(depth, block_k, desc.mask_block if 16 < desc.mask_block <= block_k else 16)
 
-    operand_bytes = desc.batch * (m + n) * k * desc.dtype.itemsize
-    all_bytes = min(MOST_SCRATCH_BYTES, operand_bytes // 2)
-    room = max(cached, min(MOST_SCRATCH_BYTES_PER_CORE, all_bytes // hardware.compute_units) // real_bytes)
+    room = max(cached, _scratch_bytes(desc) // hardware.compute_units // real_bytes)
     if form == "cpu_stream":
         room = cached
     sums_wait = depth > block_k or shape.transposed
@@ -212,10 +236,20 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     call = TILE_CYCLES + height * width * (4 if dot else 1.5)
     calls = (tall + short) * (wide + narrow) * _ceil_div(depth, layout.block_k)
     steps = 1.3 * _ceil_div(depth, _lanes(desc)) if dot else depth  # Its loads straddle cache lines.
-    return (step * steps + call * calls) * rows / band
+    # A tile that is wider than a mask's blocks must be computed if any of them is live.
+    straddling = math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
+    return (step * steps + call * calls) * rows / band * straddling
+
+
+def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
+    tiles = _ceil_div(desc.m, layout.tile_m) * _ceil_div(desc.n, layout.tile_n)
+    step = _step_cycles(layout.tile_m, 1) + 2 * layout.tile_n * desc.b_transposed
+    return tiles * (desc.k * step + TILE_CYCLES) * _ceil_div(desc.batch, desc.hardware.compute_units)
 
 
 def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
+    if layout.kernel == "cpu_small":
+        return LayoutInfo(layout, _small_cycles(desc, layout) + SPECIAL_TILE_CYCLES, bound="loads")
     shape, form = _shape(desc, layout.transposed), layout.kernel
     rows, columns = min(layout.block_m, shape.m), min(layout.block_n, shape.n)
     depth = _ceil_div(shape.k, layout.split_k)
@@ -239,7 +273,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     if layout.transposed:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
     # Prefetching hides most of the shorter of the two.
-    unit = max(multiplying, reading) + 0.2 * min(multiplying, reading) + packing
+    unit = max(multiplying, reading) + 0.2 * min(multiplying, reading) + packing + UNIT_CYCLES
 
     cores = desc.hardware.compute_units
     blocks = desc.batch * _ceil_div(shape.m, rows) * _ceil_div(shape.n, columns)
@@ -262,7 +296,7 @@ def compare(a: LayoutInfo, b: LayoutInfo) -> bool:
 
 
 def get_storage_config(desc: GemmDesc, layout: Layout) -> StorageConfig:
-    lanes = _lanes(desc)
+    lanes = layout.tile_n if layout.kernel == "cpu_small" else _lanes(desc)
     width = layout.tile_n if layout.kernel == "cpu_dot" else layout.tile_n // lanes
     row_of_b = width if layout.tile_m > 1 else 1  # A single row uses each vector of b just once.
     return StorageConfig(vector_width=lanes, registers=layout.tile_m * width + row_of_b + 1)

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -11,16 +12,17 @@ from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu_resident, programs
 from dselect.gemm.device.cpu_memory import give_back_scratch, take_scratch
 from dselect.gemm.device.cpu_plan import Problem, make_plan
-from dselect.gemm.device.memory import Session
+from dselect.gemm.device.memory import Array, Session
 from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.product import Mask, Product
 
-FORMS = ("cpu", "cpu_stream", "cpu_dot")
+FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
 VECTOR_WIDTHS = (2, 4, 8, 16)
 MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More would only make the build slow.
 MOST_SCRATCH_BYTES = 2**31
 
-_FILES = [f"cpu_{part}.cl" for part in ("vectors", "plan", "pack", "operands", "tile", "store", "gemm")]
+_FILES = ("vectors", "plan", "pack", "operands", "tile", "store", "gemm")
+_SMALL_FILES = ("vectors", "plan", "store", "small")
 _FOUR_STRIDES = struct.Struct("16q")
 
 
@@ -45,10 +47,10 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
             f"a {config.tile_m} x {config.tile_n} tile exceeds the limit of {MOST_TILE_VECTORS} vector "
             "registers; make tile_m or tile_n smaller"
         )
-    transposed = config.transposed and not (desc.gated or desc.mask_block)
-    m, n = (desc.n, desc.m) if transposed else (desc.m, max(1, desc.n // (1 + desc.gated)))
+    config = _fitted(config, bool(desc.mask_block), desc.gated)
+    m, n = (desc.n, desc.m) if config.transposed else (desc.m, max(1, desc.n // (1 + desc.gated)))
     cores = hardware.compute_units
-    problem = Problem(desc.batch, m, n, desc.k, desc.accumulator_bytes, cores, desc.gated, transposed)
+    problem = Problem(desc.batch, m, n, desc.k, desc.accumulator_bytes, cores, desc.gated, config.transposed)
     scratch_bytes = make_plan(problem, config).scratch_bytes
     if scratch_bytes > MOST_SCRATCH_BYTES:
         raise ValueError(
@@ -59,7 +61,17 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
 
 def source(desc: GemmDesc, config: GemmConfig, fused: Fused = IDENTITY) -> str:
     """OpenCL C that is ready to compile."""
-    return _program(desc.dtype.itemsize, config, fused)
+    return _program(desc.dtype.itemsize, _fitted(config, bool(desc.mask_block), fused.gated), fused)
+
+
+def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
+    """Any configuration runs any product, so one that was planned for another kind gives up what it must."""
+    if masked and config.kernel == "cpu_small":
+        config = replace(config, kernel="cpu")
+    # Masks and gates are laid out for the product as the user wrote it.
+    if config.transposed and (masked or gated or config.kernel == "cpu_small"):
+        config = replace(config, transposed=False)
+    return config
 
 
 def _program(item_bytes: int, config: GemmConfig, fused: Fused) -> str:
@@ -77,21 +89,23 @@ def _join(item_bytes: int, form: str, tile_m: int, tile_n: int, width: int, epil
         STREAM=form == "cpu_stream",
         DOT=form == "cpu_dot",
     )
-    vectors, *rest = map(kernels.read, _FILES)
+    vectors, *rest = (
+        kernels.read(f"cpu_{name}.cl") for name in (_SMALL_FILES if form == "cpu_small" else _FILES)
+    )
     return "\n".join([defines, vectors, epilogue, *rest])
 
 
 def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
     """Fill `product.out`, and return when it is done."""
     fused = product.epilogue or IDENTITY
+    config = _fitted(config, product.masked, fused.gated)
     a, b, c, out = product.a, product.b, product.c, product.out
     a_resident, b_resident = product.a_resident, product.b_resident
     item_bytes = out.itemsize
     program = _program(item_bytes, config, fused)
     multiply = programs.kernel(queue, program, "multiply")
 
-    # Masks and gates are laid out for the product as the user wrote it.
-    transposed = config.transposed and not (product.masked or fused.gated)
+    transposed = config.transposed
     if transposed:
         a, a_resident, b, b_resident = b.mT, b_resident, a.mT, a_resident
         if not fused.arrays and (product.m == 1 or out.strides[1] == item_bytes):
@@ -99,8 +113,7 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
             out, c, transposed = out.mT, None if c is None else c.mT, False
     (batch, m, k), sides = a.shape, 1 + fused.gated
 
-    # Only the dot form multiplies halves where they lie.
-    pack_a = (k > 1 and a.strides[2] != item_bytes) or (item_bytes == 2 and config.kernel != "cpu_dot")
+    pack_a = _packs_a(config, a)
     a_is_packed = pack_a and a_resident is not None
     b_is_packed = config.kernel == "cpu" and b_resident is not None
 
@@ -153,6 +166,13 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
             add_parts = programs.kernel(queue, program, "add_parts")
             session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
     give_back_scratch(session.workspace, scratch)
+
+
+def _packs_a(config: GemmConfig, a: Array) -> bool:
+    if config.kernel == "cpu_small":
+        return False
+    scattered = a.shape[2] > 1 and a.strides[2] != a.itemsize
+    return scattered or (a.itemsize == 2 and config.kernel != "cpu_dot")  # That one converts as it reads.
 
 
 def _sums_are_result(product: Product) -> bool:

@@ -56,18 +56,26 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
     };
 
     // A strip never straddles two rows of a mask, so a dead block is not read and its NaNs go nowhere.
-    Range strip;
+    Range band = {0, 0}, strip;
     ROLLED for (long top = unit->rows.begin; top < unit->rows.end; top = strip.end) {
-        strip = take_within_block(a_mask.flags ? a_mask : out_mask, top, TILE_M, unit->rows.end);
-        if (!first && !storing && !any_live(a_mask, strip, pass))
-            continue;
+        if (top >= band.end) {
+            band = take_within_block(a_mask.flags ? a_mask : out_mask, top, size(unit->rows), unit->rows.end);
+            const bool dead = !any_live(out_mask, band, columns);
+            if (dead && storing)
+                store_zeros(plan, result, unit->batch, band, columns);
+            if (dead || !(first || storing || any_live(a_mask, band, pass))) {
+                strip = band;
+                continue;
+            }
+            if (a_mask.flags)
+                tile.live = a_mask.flags + block_of(a_mask, top) * a_mask.columns + block_of(a_mask, pass.begin);
+        }
+        strip = take(top, TILE_M, band.end);
         const long row = top - unit->rows.begin;
         __global real *sums = unit->sums + row * plan->sums_row + columns.begin - unit->columns.begin;
         __global stored *out = row_of_out(plan, result, unit->batch, top) + columns.begin;
         tile.a.first = a.first + row * a.row;
         tile.rows = size(strip);
-        if (a_mask.flags)
-            tile.live = a_mask.flags + top / a_mask.block * a_mask.columns + pass.begin / a_mask.block;
 #if STREAM  // the strips share the fetching of a later tile, a cache line of each row apiece
         tile.look_ahead = plan->look_ahead + row / TILE_M * LINE(stored) % TILE_N;
 #endif
@@ -118,8 +126,6 @@ OUTLINE void multiply_units(const Plan *plan, Operands *operands, const Result *
     }
 }
 
-// The scratch buffer holds the counter, in a cache line of its own; with a split k, every unit's sums; and
-// then each worker's share. The counter is zero before and after a launch.
 KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a, const __global stored *b,
                      const __global uchar *a_mask, __global stored *out, const __global stored *c,
                      const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
@@ -130,18 +136,11 @@ KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a
         .b = b,
         .a_mask = {a_mask, plan.a_mask_columns, plan.mask_block},
         .out_mask = {out_mask, plan.out_mask_columns, plan.mask_block},
-        .scratch = scratch + plan.shared_reals + get_global_id(0) * plan.worker_reals,
+        .scratch = own_scratch(&plan, scratch),
     };
-    volatile __global uint *counter = (volatile __global uint *)scratch;
-    const uint tickets = (plan.units + plan.grain - 1) / plan.grain;
-    uint ticket;
-    while ((ticket = atomic_inc(counter)) < tickets) {
-        const Range numbers = take(ticket * plan.grain, plan.grain, plan.units);
+    Range numbers;
+    while (draw_units(&plan, scratch, &numbers))
         multiply_units(&plan, &operands, &result, scratch, numbers EPILOGUE_ARGS);
-    }
-    // Each worker has drawn one ticket too many, and whoever drew the very last winds the counter back.
-    if (ticket == tickets + get_global_size(0) - 1)
-        atomic_xchg(counter, 0);
 }
 
 // After `multiply` with a split k: each work-item adds up the parts of one block, always in the same order.

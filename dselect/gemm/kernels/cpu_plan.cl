@@ -45,10 +45,13 @@ typedef struct {
     long columns, block;
 } Mask;
 
+// Rows and columns number under 2^31, and a division of 32 bits is the quicker.
+INLINE long block_of(Mask mask, long index) { return (uint)index / (uint)mask.block; }
+
 // As take(), but stopping at the edge of a block.
 INLINE Range take_within_block(Mask mask, long begin, long length, long end)
 {
-    return take(begin, mask.flags ? min(length, mask.block - begin % mask.block) : length, end);
+    return take(begin, length, mask.flags ? min(end, (block_of(mask, begin) + 1) * mask.block) : end);
 }
 
 // Whether a live block touches these rows and columns.
@@ -56,8 +59,8 @@ INLINE bool any_live(Mask mask, Range rows, Range columns)
 {
     if (!mask.flags)
         return true;
-    const long first_column = columns.begin / mask.block;
-    ROLLED for (long i = rows.begin / mask.block; i * mask.block < rows.end; i++)
+    const long first_column = block_of(mask, columns.begin);
+    ROLLED for (long i = block_of(mask, rows.begin); i * mask.block < rows.end; i++)
         ROLLED for (long j = first_column; j * mask.block < columns.end; j++)
             if (mask.flags[i * mask.columns + j])
                 return true;
@@ -70,3 +73,22 @@ typedef struct {
     Range rows, columns, depth;
     __global real *sums;
 } Unit;
+
+// The scratch buffer holds a counter, in a cache line of its own; with a split k, every unit's sums; and
+// then each worker's share.
+INLINE __global real *own_scratch(const Plan *plan, __global real *scratch)
+{
+    return scratch + plan->shared_reals + get_global_id(0) * plan->worker_reals;
+}
+
+// Takes the next units from the counter, so that a slow core does less. Each worker draws one ticket too many,
+// and whoever draws the very last winds the counter back to zero for the next launch.
+INLINE bool draw_units(const Plan *plan, __global real *scratch, Range *units)
+{
+    volatile __global uint *counter = (volatile __global uint *)scratch;
+    const uint tickets = (plan->units + plan->grain - 1) / plan->grain, ticket = atomic_inc(counter);
+    if (ticket == tickets + get_global_size(0) - 1)
+        atomic_xchg(counter, 0);
+    *units = take(ticket * plan->grain, plan->grain, plan->units);
+    return ticket < tickets;
+}

@@ -36,8 +36,8 @@ INLINE __global stored *row_of_out(const Plan *plan, const Result *result, long 
 }
 
 // `sums` is the corner of these rows and columns.
-OUTLINE void store(const Plan *plan, const Result *result, const __global real *sums, long batch, Range rows,
-                   Range columns EPILOGUE_PARAMS)
+INLINE void store_rows(const Plan *plan, const Result *result, const __global real *sums, long batch,
+                       Range rows, Range columns EPILOGUE_PARAMS)
 {
     const Strides c = plan->c;
     const long out_row = plan->out.row, sums_row = plan->sums_row;
@@ -62,6 +62,12 @@ OUTLINE void store(const Plan *plan, const Result *result, const __global real *
         if (row.c)
             row.c += c.row;
     }
+}
+
+OUTLINE void store(const Plan *plan, const Result *result, const __global real *sums, long batch, Range rows,
+                   Range columns EPILOGUE_PARAMS)
+{
+    store_rows(plan, result, sums, batch, rows, columns EPILOGUE_ARGS);
 }
 
 OUTLINE void store_zeros(const Plan *plan, const Result *result, long batch, Range rows, Range columns)

@@ -56,6 +56,7 @@ typedef JOIN(REAL, WIDTH) vec;
 
 // Some drivers leave vloadn as a call or split it, so vectors are read through an unaligned pointer type.
 typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
+typedef JOIN(REAL, 4) __attribute__((aligned(sizeof(real)))) unaligned_four;
 
 INLINE vec load_reals(const __global real *from) { return *(const __global unaligned_vec *)from; }
 INLINE void store_reals(vec value, __global real *to) { *(__global unaligned_vec *)to = value; }
@@ -95,7 +96,12 @@ INLINE void store_some(vec value, __global stored *to, long count)
         return;
     }
     Lanes lanes = {value};
-    ROLLED for (int i = 0; i < count; i++)
+    int i = 0;
+#if STORAGE_BITS != 16 && WIDTH > 4
+    ROLLED for (; i + 4 <= count; i += 4)
+        *(__global unaligned_four *)(to + i) = *(unaligned_four *)(lanes.lane + i);
+#endif
+    ROLLED for (; i < count; i++)
         store_one(lanes.lane[i], to + i);
 }
 

@@ -1,0 +1,167 @@
+"""The CPU kernel's forms, on a real driver. Each form, tile, dtype and epilogue is a build, so they are shared."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import cpu_support
+import numpy as np
+import pyopencl as cl
+import pytest
+from cpu_support import FORMS, LAYOUTS, check_product, tiny_blocks
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import dselect as ds
+from dselect.gemm import GemmDesc, gemm, get_best_config, resident
+from dselect.gemm.device import cpu_resident
+
+GENERAL = tiny_blocks("cpu", 16)
+# Between them: every form plain, and each vector width, dtype and gate in the forms that treat it differently.
+BUILDS = [
+    *((form, 16, np.float32, False) for form in FORMS),
+    ("cpu", 8, np.float16, True),
+    ("cpu_stream", 4, np.float16, True),
+    ("cpu_dot", 8, np.float16, True),
+    ("cpu", 2, np.float64, False),
+]
+
+sizes = st.sampled_from([1, 2, 16, 64]) | st.integers(1, 150)
+layouts = st.sampled_from(["rows", "rows", "columns", *LAYOUTS])
+
+
+@pytest.fixture(autouse=True)
+def _on_a_processor(request):
+    if "queue" in request.fixturenames and not request.getfixturevalue("cl_device").type & cl.device_type.CPU:
+        pytest.skip("the OpenCL device is not a processor")
+
+
+@pytest.mark.parametrize(("form", "width", "dtype", "gated"), BUILDS)
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(data=st.data())
+def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dtype, gated, data):
+    config = tiny_blocks(
+        form,
+        width,
+        block_m=data.draw(st.sampled_from([1, 20, 1000])),
+        block_k=data.draw(st.sampled_from([7, 48, 1000])),
+        split_k=data.draw(st.sampled_from([1, 1, 3])),
+        transposed=data.draw(st.booleans()),
+    )
+    options = {
+        "batch": st.sampled_from([(), (), (3,)]),
+        "layouts": st.tuples(layouts, layouts),
+        "scaled": st.booleans(),
+        "masks": st.sampled_from([(), (), ("a_mask",), ("out_mask",), ("a_mask", "out_mask")]),
+        "mask_block": st.sampled_from([1, 5, 16, 37, 128]),
+        "residents": st.booleans(),
+        "seed": st.integers(0, 99),
+    }
+    shape = data.draw(st.tuples(sizes, sizes, sizes))
+    check_product(
+        queue, config, *shape, dtype=dtype, gated=gated, **data.draw(st.fixed_dictionaries(options))
+    )
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])
+def test_a_plan_for_another_processor_runs_on_this_one(queue, name):
+    check_product(queue, get_best_config(GemmDesc(700, 600, 1100, hardware=name)), 700, 600, 1100)
+
+
+def test_a_transposed_product_that_is_a_vector_is_stored_in_order(queue):
+    rng = np.random.default_rng(0)
+    a, x, c = (rng.random(shape, np.float32) for shape in [(100, 70), (70, 1), (100, 1)])
+    result = gemm.run(queue, a, x, beta=1, c=c, config=tiny_blocks("cpu_stream", 16, transposed=True))
+    np.testing.assert_allclose(result, a @ x + c, rtol=1e-5)
+
+
+def test_halves_are_summed_in_single_precision_across_passes(queue):
+    # A half cannot count past 2048, and partial sums of 2^17 would overflow it.
+    a = np.repeat(np.float16([[64, -64, 1]]), [2048, 2048, 4096], axis=1)
+    b = np.ones((a.shape[1], 2), np.float16)
+    epilogue = cpu_support.gate(np.zeros(1, np.float16))
+    b[:, 1] = 2**-12
+    result = gemm.run(queue, a, b, epilogue=epilogue, config=tiny_blocks("cpu", 8, split_k=3))
+    assert result.tolist() == [[4096]]
+
+
+def test_a_nan_in_b_does_not_reach_rows_whose_block_of_a_is_dead(queue):
+    a, b = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
+    b[:4] = np.nan
+    result = gemm.run(
+        queue, a, b, a_mask=np.array([[False, True], [True, True]]), mask_block=4, config=GENERAL
+    )
+    assert (result[:4] == 4).all()
+    assert np.isnan(result[4:]).all()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_offsets_may_pass_four_gibibytes(queue, form):
+    if queue.device.max_mem_alloc_size <= 2**32 + 2**20:
+        pytest.skip("the device's buffers are too small")
+    far_apart = np.zeros((2, 2**30 + 64), np.float32)[:, :50]  # Pages that are never touched cost nothing.
+    far_apart[...] = np.arange(100).reshape(2, 50)
+    result = gemm.run(queue, far_apart.T, far_apart, config=tiny_blocks(form, 16))
+    np.testing.assert_array_equal(result, far_apart.T.copy() @ far_apart.copy())
+
+
+def test_a_resident_operand_is_packed_once(queue, monkeypatch):
+    packs = []
+    pack = cpu_resident._pack
+    monkeypatch.setattr(cpu_resident, "_pack", lambda *args: packs.append(args) or pack(*args))
+    b = np.arange(60 * 70, dtype=np.float32).reshape(60, 70)
+    weights = resident(b)
+    for rows in (5, 30, 55):
+        np.testing.assert_array_equal(
+            gemm.run(queue, np.eye(rows, 60, dtype=b.dtype), weights, config=GENERAL), b[:rows]
+        )
+    assert len(packs) == 1
+
+
+def test_threads_that_share_a_device_do_not_share_scratch(queue):
+    def work(seed):
+        check_product(cl.CommandQueue(queue.context), GENERAL, 150, 140, 130, seed=seed)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(24)))
+
+
+def test_an_out_of_order_queue_adds_the_parts_of_k_after_computing_them(queue):
+    unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    if not queue.device.queue_properties & unordered:
+        pytest.skip("the device has no out-of-order queues")
+    queue = cl.CommandQueue(queue.context, properties=unordered)
+    check_product(queue, replace(GENERAL, split_k=4), 90, 100, 3000, residents=True)
+
+
+def test_a_one_core_sub_device_does_all_the_units(queue):
+    if queue.device.partition_max_sub_devices < 2:
+        pytest.skip("the device cannot be partitioned")
+    core = queue.device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[0]
+    check_product(cl.CommandQueue(cl.Context([core]), device=core), GENERAL, 150, 140, 130)
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        ({"threads_m": 16}, "one thread a group"),
+        ({"vector_width": 5}, "vector_width must be one of"),
+        ({"tile_n": 24}, "multiple of vector_width"),
+        ({"tile_m": 1000}, "64 vector registers"),
+        ({"local_bytes": 2**30}, "local memory"),
+        ({"block_m": 1, "split_k": 2**20}, "scratch memory"),
+    ],
+)
+def test_an_impossible_config_is_refused_with_the_limit(queue, changes, limit):
+    a = np.broadcast_to(np.float32(1), (4096, 4096))
+    with pytest.raises((ds.NoResourceError, ValueError), match=limit):
+        gemm.run(queue, a, a, config=replace(GENERAL, **changes))
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+def test_oclgrind_finds_no_race_and_no_access_out_of_bounds():
+    command = ["oclgrind", "--data-races", "--compute-units", "2", sys.executable, cpu_support.__file__]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
