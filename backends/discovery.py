@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("dselect")
 
 HOST_NAME = "cpu"
+# A driver's threads do not survive a fork, so a call into it could wait for ever.
+_FORKED = "unavailable in a forked child; start processes with the 'spawn' method"
 
 
 @dataclass(frozen=True)
@@ -83,21 +85,25 @@ class _Inventory:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._started = False
+        self._started = self._forked = self._inherited = False
         self._found: tuple[list[Entry], str | None] | None = None
 
     def get(self) -> tuple[list["Entry"], str | None]:
+        if self._inherited:
+            return [], _FORKED
         with self._lock:
             if self._found is None:
                 self._started = True
                 self._found = self._take()
             return self._found
 
-    @staticmethod
-    def _take() -> tuple[list["Entry"], str | None]:
+    def _take(self) -> tuple[list["Entry"], str | None]:
         try:
+            from dselect.backends.drivers import any_loaded
             from dselect.backends.inventory import take_inventory
 
+            if self._forked and any_loaded():  # The parent used PyOpenCL directly.
+                return [], _FORKED
             entries = take_inventory()
         except Exception as error:
             logger.info("OpenCL is unavailable", exc_info=True)
@@ -108,12 +114,9 @@ class _Inventory:
         return entries, None
 
     def after_fork(self) -> None:
-        # A driver's threads do not survive a fork, so a call into it could wait for ever. The parent's
-        # contexts stay referenced, since releasing one is such a call.
+        # The parent's contexts stay referenced, since even releasing one is a call into the driver.
         self._lock = threading.Lock()
-        if self._started:
-            self._inherited = (getattr(self, "_inherited", None), self._found)
-            self._found = [], "unavailable in a forked child; start processes with the 'spawn' method"
+        self._forked, self._inherited = True, self._started
 
 
 _inventory = _Inventory()

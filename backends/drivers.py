@@ -7,6 +7,7 @@ shown only those that survive.
 
 import atexit
 import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -76,6 +77,15 @@ def probe_devices() -> list[Probed]:
     survivors = [library for library, fault in faults.items() if fault is None]
     with _loader_limited_to(survivors) as loader:
         return _load(loader, _Rehearsal(devices, faults), probe_others=False)
+
+
+def any_loaded() -> bool:
+    """Whether a driver is in this process already."""
+    for library in _registered_libraries():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(library, os.RTLD_NOLOAD)
+            return True
+    return False
 
 
 def _load(loader: dict[str, str], found: _Rehearsal, *, probe_others: bool) -> list[Probed]:

@@ -111,16 +111,23 @@ def test_devices_work_without_a_writable_home(cl_device):
     assert run_python(code, HOME="/dev/null/home", XDG_CACHE_HOME="") == "None\n"
 
 
-def test_a_forked_child_is_not_given_its_parents_devices(cl_device):
-    code = """
-        import os, dselect as ds
-        assert len(ds.discover()) > 1
+@pytest.mark.parametrize(
+    ("parent", "child_has_devices"),
+    [("ds.discover()", False), ("cl.get_platforms()[0].get_devices()", False), ("pass", True)],
+)
+def test_a_forked_child_gets_devices_only_if_its_parent_loaded_no_driver(
+    cl_device, parent, child_has_devices
+):
+    code = f"""
+        import os, dselect as ds, pyopencl as cl
+        {parent}
         if os.fork() == 0:
-            print(*ds.discover(), flush=True)
+            print(len(ds.discover()) > 1, flush=True)
             os._exit(0)
         os.wait()
     """
-    assert run_python(code) == "cpu\n"
+    with drivers._loader_limited_to(working_libraries()) as loader:
+        assert run_python(code, OCL_ICD_VENDORS=loader["OCL_ICD_VENDORS"]) == f"{child_has_devices}\n"
 
 
 def test_asking_for_the_cpu_alone_loads_no_driver():
