@@ -35,7 +35,7 @@ class Health:
             record.rest_seconds = min(2 * record.rest_seconds or FIRST_REST_SECONDS, LONGEST_REST_SECONDS)
             record.resting_until = now + record.rest_seconds
             log.warning(
-                "%r had %d device faults in a row: other resources take its work for %g s",
+                "%r had %d device faults in a row: for %g s it gets only what no other resource can run",
                 candidate.name, record.faults, record.rest_seconds,
             )  # fmt: skip
 
