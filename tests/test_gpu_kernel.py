@@ -29,6 +29,7 @@ from dselect.gemm.device.staging import StagedSession
 from dselect.gemm.device.workspace import workspace
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx1100", "qualcomm", "samsung", "generic"]
+ARCHITECTURES += ["intel", "apple"]
 SPLIT = replace(SMALL, split_k=3)
 shared_queue = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 

@@ -48,8 +48,13 @@ def kernel(queue: cl.CommandQueue, source: str, name: str, options: tuple[str, .
 
 
 def _build(space: Workspace, source: str, name: str, options: tuple[str, ...]) -> cl.Program:
+    flags = ["-w", *options]  # PoCL prints a count of warnings on the user's terminal.
+    if space.device.platform.name == "Oclgrind":
+        # The simulator lacks an intrinsic that LLVM leaves where it inlines a function returning a struct.
+        flags.append("-Dalways_inline=noinline")
+
     def build(cache_dir: Any) -> cl.Program:
-        return cl.Program(space.context, source).build(list(options), [space.device], cache_dir)
+        return cl.Program(space.context, source).build(flags, [space.device], cache_dir)
 
     try:
         with _compiler_chatter_ignored():

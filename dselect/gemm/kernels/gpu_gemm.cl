@@ -50,11 +50,7 @@ INLINE void stash(__local Buffer *buffer, const Prefetched *prefetched)
     FOR_MY_CHUNKS(i, B_CHUNKS) buffer->b[i * THREADS + thread] = prefetched->b[i];
 }
 
-INLINE Tiles tiles_in(__local const Buffer *buffer)
-{
-    const Tiles tiles = {(__local const real *)buffer->a, (__local const real *)buffer->b};
-    return tiles;
-}
+#define TILES_IN(buffer) ((Tiles){(__local const real *)(buffer)->a, (__local const real *)(buffer)->b})
 
 #endif
 
@@ -70,7 +66,7 @@ INLINE void start_tile(Sums *sums, Fragments *fragments, __local const Buffer *b
 {
     UNROLL for (int step = 1; step < STEPS; step++) {
         Fragments next;
-        read_fragments(&next, tiles_in(buffer), step);
+        read_fragments(&next, TILES_IN(buffer), step);
         multiply(sums, fragments);
         *fragments = next;
     }
@@ -80,7 +76,7 @@ INLINE void start_tile(Sums *sums, Fragments *fragments, __local const Buffer *b
 INLINE void finish_tile(Sums *sums, Fragments *fragments, __local const Buffer *next_buffer)
 {
     Fragments next;
-    read_fragments(&next, tiles_in(next_buffer), 0);
+    read_fragments(&next, TILES_IN(next_buffer), 0);
     multiply(sums, fragments);
     *fragments = next;
 }
@@ -111,7 +107,7 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
     stash(pong, &prefetched);
     fetch(&prefetched, work, k_tile_of(work, 2));
     barrier(CLK_LOCAL_MEM_FENCE);
-    read_fragments(&fragments, tiles_in(ping), 0);
+    read_fragments(&fragments, TILES_IN(ping), 0);
 
     // Two tiles a turn, so that every local address is a constant offset.
     int tile = 0;
@@ -154,7 +150,7 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffer)
         stash(buffer, &prefetched);
         barrier(CLK_LOCAL_MEM_FENCE);
         fetch(&prefetched, work, k_tile_of(work, tile + 1));
-        multiply_tiles(sums, tiles_in(buffer));
+        multiply_tiles(sums, TILES_IN(buffer));
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 }

@@ -1,6 +1,7 @@
 // The GPU kernels' two number types: `storage`, as the host has it, and `real`, which sums are kept in.
 // Needs STORAGE_BITS. Halves are only loaded and stored, which every device can do without cl_khr_fp16.
 
+#undef always_inline  // programs.py turns it off under Oclgrind, which these kernels do not need.
 #define INLINE static inline __attribute__((always_inline))
 
 #if STORAGE_BITS == 64
