@@ -1,4 +1,4 @@
-"""The CPU kernel's forms, on a real driver. Each form, tile, dtype and epilogue is a build, so they are shared."""
+"""The CPU kernel on a real driver. Each form, tile, dtype and epilogue is a build, so tests share them."""
 
 import shutil
 import subprocess
@@ -19,7 +19,7 @@ from dselect.gemm import GemmDesc, gemm, get_best_config, resident
 from dselect.gemm.device import cpu_resident
 
 GENERAL = tiny_blocks("cpu", 16)
-# Between them: every form plain, and each vector width, dtype and gate in the forms that treat it differently.
+# Every form plain, and then each vector width and dtype, with a gate.
 BUILDS = [
     *((form, 16, np.float32, False) for form in FORMS),
     ("cpu", 8, np.float16, True),

@@ -28,19 +28,22 @@ MOST_SCRATCH_BYTES = 192 * 2**20
 # What a core does in a cycle. Two multiply-adds and two loads is true of most since 2013.
 ISSUE_WIDTH = 2
 MULTIPLY_ADD_LATENCY = 4
+OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
 MEMORY_BYTES_PER_CYCLE = 10
-STRIDED_BYTES_PER_CYCLE = 6  # Short pieces of many rows, which only software prefetches.
+STRIDED_BYTES_PER_CYCLE = 9  # Short pieces of many rows, which only software prefetches.
 
 # Costs in cycles.
 TILE_CYCLES = 50  # To start a tile, besides loading and storing its sums.
 UNIT_CYCLES = 300
+STREAM_START_BYTES = 256  # What each short row of b costs, beyond its own length.
+STREAM_FACTOR = 1.05  # Tiles of b that are read in place straddle cache lines.
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
 # A tile other than the general one is another build, which takes a second. It must be clearly better.
 SPECIAL_TILE_CYCLES = 10_000
 SPECIAL_TILE_FACTOR = 1.02
-UNEVEN_CORES = 0.04  # The share of time lost waiting for the slowest core, when each has just one unit.
+UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
 
 
 class _Shape(NamedTuple):
@@ -210,7 +213,8 @@ def _blocking(
 
 def _step_cycles(rows: float, registers: float) -> float:
     """One k of a tile. It is held up by its multiply-adds, its loads, or the latency of a sum."""
-    return max(rows * registers / ISSUE_WIDTH, (rows + registers) / ISSUE_WIDTH, MULTIPLY_ADD_LATENCY)
+    multiply_adds, loads = rows * registers / ISSUE_WIDTH, (rows + registers) / ISSUE_WIDTH
+    return max(multiply_adds, loads, MULTIPLY_ADD_LATENCY) + OVERLAP_LOSS * min(multiply_adds, loads)
 
 
 def _tile_count(size: int, tile: int, half: int) -> tuple[int, int]:
@@ -235,7 +239,7 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     # A dot tile ends by adding up the lanes of each sum.
     call = TILE_CYCLES + height * width * (4 if dot else 1.5)
     calls = (tall + short) * (wide + narrow) * _ceil_div(depth, layout.block_k)
-    steps = 1.3 * _ceil_div(depth, _lanes(desc)) if dot else depth  # Its loads straddle cache lines.
+    steps = 1.6 * _ceil_div(depth, _lanes(desc)) if dot else depth  # Its loads straddle cache lines.
     # A tile that is wider than a mask's blocks must be computed if any of them is live.
     straddling = math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
     return (step * steps + call * calls) * rows / band * straddling
@@ -256,14 +260,15 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     item_bytes = desc.dtype.itemsize
 
     def packing_cycles(elements: int, turned: bool) -> float:
-        per_element = (item_bytes + desc.accumulator_bytes) / 2 / MEMORY_BYTES_PER_CYCLE
+        per_element = (item_bytes + desc.accumulator_bytes / 2) / MEMORY_BYTES_PER_CYCLE
         return elements * (per_element + turned * TRANSPOSE_CYCLES_PER_VECTOR / _lanes(desc))
 
     multiplying = _multiply_cycles(desc, layout, rows, columns, depth)
     packing = packing_cycles(rows * depth, shape.a_transposed) if _packs_a(desc, shape, form) else 0.0
     if form == "cpu_stream":
         speed = STRIDED_BYTES_PER_CYCLE if layout.tile_m > 1 else MEMORY_BYTES_PER_CYCLE
-        reading = columns * depth * item_bytes / speed
+        reading = (columns * item_bytes + STREAM_START_BYTES) * depth / speed
+        multiplying *= STREAM_FACTOR
     else:
         reading = rows * depth * item_bytes * _ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
         if form == "cpu" and desc.b_resident and not layout.transposed:
@@ -272,8 +277,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
             packing += packing_cycles(columns * depth, shape.b_transposed != (form == "cpu_dot"))
     if layout.transposed:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
-    # Prefetching hides most of the shorter of the two.
-    unit = max(multiplying, reading) + 0.2 * min(multiplying, reading) + packing + UNIT_CYCLES
+    unit = max(multiplying, reading) + OVERLAP_LOSS * min(multiplying, reading) + packing + UNIT_CYCLES
 
     cores = desc.hardware.compute_units
     blocks = desc.batch * _ceil_div(shape.m, rows) * _ceil_div(shape.n, columns)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dselect.gemm.config import GemmConfig
 
 LINE_BYTES = 64
+MOST_PACKED_A_BYTES = 2**28  # Over all workers, and a sixteenth of it for one.
 # Drawing a ticket moves a cache line between cores, so small units are drawn several at a time.
 LEAST_TICKET_MULTIPLY_ADDS = 2**19
 
@@ -89,13 +90,16 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     if config.kernel == "cpu_small":  # Its unit is a whole matrix.
         config = replace(config, block_m=m, block_n=sides * n, block_k=k, split_k=1, panel_n=1)
 
-    block_m = min(config.block_m, m)
     block_n = round_up(min(ceil_div(config.block_n, sides), n), config.tile_n)
     panel_n = min(round_up(ceil_div(config.panel_n, sides), config.tile_n) or block_n, block_n)
     if config.kernel == "cpu_stream":
         panel_n = config.tile_n
     unit_k = min(round_up(ceil_div(k, config.split_k), line), k)
     block_k = min(config.block_k, unit_k)
+    block_m = min(config.block_m, m)
+    if problem.pack_a:  # Which the configuration may not have foreseen, as it does not know the strides.
+        rows_that_fit = MOST_PACKED_A_BYTES // max(problem.workers, 16) // (block_k * problem.real_bytes)
+        block_m = min(block_m, round_up(rows_that_fit + 1, config.tile_m))
     blocks_m, blocks_n, split_k = ceil_div(m, block_m), ceil_div(n, block_n), ceil_div(k, unit_k)
     units = batch * blocks_m * blocks_n * split_k
     grain = ceil_div(LEAST_TICKET_MULTIPLY_ADDS, block_m * block_n * unit_k)

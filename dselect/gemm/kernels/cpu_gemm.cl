@@ -78,6 +78,8 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
         tile.rows = size(strip);
 #if STREAM  // the strips share the fetching of a later tile, a cache line of each row apiece
         tile.look_ahead = plan->look_ahead + row / TILE_M * LINE(stored) % TILE_N;
+        if (columns.begin + plan->look_ahead >= unit->columns.end)  // that tile starts the next pass
+            tile.look_ahead += size(pass) * b.stride - (size(unit->columns) + TILE_N - 1) / TILE_N * TILE_N;
 #endif
 
         ROLLED for (long j = 0; j < size(columns); j += TILE_N) {

@@ -28,9 +28,6 @@ typedef struct {
     long stride, tile, side;  // distances between rows (in the dot form, columns), tiles, and a gate's halves
 } Panel;
 
-// Few enough rows that turning a transposed a round stays within the L2 cache.
-#define PACK_BAND_ROWS 256
-
 INLINE Rows prepare_a(const Plan *plan, const Operands *operands, const Unit *unit, Range pass)
 {
     const Strides a = plan->a;
@@ -43,7 +40,7 @@ INLINE Rows prepare_a(const Plan *plan, const Operands *operands, const Unit *un
     __global packed *copy = (__global packed *)(operands->scratch + plan->packed_a_at);
     Range band, run;
     ROLLED for (long top = unit->rows.begin; top < unit->rows.end; top = band.end) {
-        band = take_within_block(operands->a_mask, top, PACK_BAND_ROWS, unit->rows.end);
+        band = take_within_block(operands->a_mask, top, size(unit->rows), unit->rows.end);
         ROLLED for (long left = pass.begin; left < pass.end; left = run.end) {
             run = take_within_block(operands->a_mask, left, size(pass), pass.end);
             if (!any_live(operands->a_mask, band, run))
