@@ -7,7 +7,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from harness import read_rows
@@ -46,7 +46,7 @@ class Case:
     """A burst on a set of devices. Each device is a DeepBench model, or a model and how much slower it is."""
 
     title: str
-    devices: Sequence[str | tuple[str, float]]
+    devices: Sequence[str | tuple[str, float]] = field(hash=False)
     tasks: int = 2000
     slowdown: float = 1.0  # Of the first device, from half of the time that the burst would take without it.
     has_work: bool = True
@@ -71,7 +71,7 @@ class Burst:
             self.bound_seconds = self._lower_bound()
 
     def run_seconds(self, device: int, shape: Shape, now: float) -> float:
-        """The noiseless time of a task that starts at `now`. A slowdown also stretches one that is running."""
+        """The noiseless time of a task that starts at `now`. A slowdown stretches a running one too."""
         seconds = self.seconds[device][shape]
         slowed = min(max(now + seconds - self.slows_at, 0.0), seconds) if device == 0 else 0.0
         return seconds + slowed * (self.case.slowdown - 1)
@@ -124,7 +124,7 @@ class OneDplAutoTune(ds.PolicyBase):
 
 
 class CalibratedDmda(ds.PolicyBase):
-    """A re-implementation of StarPU's dmda rule: the earliest expected end, from a model calibrated beforehand."""
+    """A re-implementation of StarPU's dmda rule: the earliest expected end, knowing the true mean times."""
 
     def __init__(self, resources, *, seconds: Sequence[dict[Shape, float]], **options) -> None:
         self.seconds = seconds

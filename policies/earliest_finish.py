@@ -18,12 +18,18 @@ class EarliestFinishPolicy(LearningPolicy):
     """Keeps every resource busy with what suits it, so that all of them finish together.
 
     A task cannot be taken back, so the policy refuses while it cannot place well, and `submit` paces a burst.
-    It never refuses while all the resources that could run the task are idle.
+    It never refuses while everything is idle.
     """
 
     def initialize_impl(self) -> None:
         super().initialize_impl()
         self._schedule = Schedule(self.candidates, self.now)
+
+    def try_select_impl(self, request: Request) -> Candidate | None:
+        chosen = super().try_select_impl(request)
+        if chosen is None:
+            self._schedule.note_refusal()
+        return chosen
 
     def _choose(self, call: Call, request: Request) -> Forecast | None:
         schedule = self._schedule

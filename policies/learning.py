@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
@@ -108,11 +107,3 @@ class LearningPolicy(PolicyBase):
         """What this call would take on each resource that could run it now. It places nothing."""
         with self._preview(task, args, kwargs) as request:
             return self._forecasts(self._model.look_up(request), request, request.candidates)
-
-    @contextmanager
-    def _preview(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Request]:
-        base: Any = self
-        request, dispatcher = base._PolicyBase__request(task, args, kwargs), base._PolicyBase__dispatcher
-        with dispatcher.lock:
-            request.candidates = dispatcher.awake(request)
-            yield request

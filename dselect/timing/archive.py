@@ -110,13 +110,13 @@ def _contents(
     """The key, work, series and pace of each row that a timing of `case` affects."""
     is_worth_a_row = case.rota.calls > 1 or family.rota.calls <= _CALLS_ALL_STORED
     if is_worth_a_row and (series := case.series.get(profile)) and (key := key_text(case.key)):
-        yield key, family.full_work(case.work), series, profile.pace
+        yield key, family.full_work(case.work), series, profile.pace.factor
     if case.work is None and profile.typical:
-        yield _ANY_CALL, (), profile.typical, profile.pace
+        yield _ANY_CALL, (), profile.typical, profile.pace.factor
     if anchor := profile.curve.anchor_in(case.cell):
         work = family.full_work(anchor.work)
-        yield _ANY_CALL_NEAR + _spell_cell(work), work, anchor.series, profile.pace
-    if transfer_bytes is not None and (anchor := profile.transfer_anchor(transfer_bytes)):
+        yield _ANY_CALL_NEAR + _spell_cell(work), work, anchor.series, profile.pace.factor
+    if transfer_bytes is not None and profile.link and (anchor := profile.link.anchor_for(transfer_bytes)):
         yield _TRANSFER_NEAR + _spell_cell(anchor.work), (anchor.work[0] - 1,), anchor.series, 1.0
 
 
@@ -129,7 +129,7 @@ def _spell_cell(work: tuple[float, ...]) -> str:
 def _restore_row(family: Family, profile: Profile, row: Timing) -> None:
     if row.key.startswith(_TRANSFER_NEAR):
         if len(row.work) == 1:
-            profile.record_transfer(min(int(row.work[0]), 2**63), row.seconds, runs=max(row.runs, 1))
+            profile.record_transfer(row.work[0], row.seconds, runs=max(row.runs, 1))
         return
     axes, work = split_work(row.work or None)
     if axes != family.axes:

@@ -16,6 +16,9 @@ MAX_ANCHORS = 96
 _REACH = 4.0
 # A term that makes up less of a measured time than this could be noise, and is not extrapolated.
 _MEANINGFUL_SHARE = 0.3
+# For users whose `work` is a side's length, where time goes with the area or the volume.
+_CLEARLY_SUPERLINEAR = 1.25
+_STEEPEST_EXPONENT = 3.0
 _NEIGHBOURS = 3
 _TIMINGS_PER_REFIT = 32
 
@@ -40,6 +43,7 @@ class _Neighbourhood:
     correction: float
     nearest: Anchor
     is_within_reach: bool
+    exponent: float  # Time grows as this power of work, among the nearest anchors.
 
 
 class Curve:
@@ -96,10 +100,21 @@ class Curve:
             return seconds, least, False
         if len(self._anchors) == 1:
             return measured * growth, measured, False
+        if around.exponent > _CLEARLY_SUPERLINEAR:
+            return measured * growth**around.exponent, seconds, False
+        if len(work) == 1 and 1 - overhead_share >= _MEANINGFUL_SHARE:
+            return seconds, seconds, False
         # Small sizes cannot tell which amount of work will dominate, so plan for the one that grows most.
-        growing_share = 1 - overhead_share if 1 - overhead_share >= _MEANINGFUL_SHARE else 1.0
-        most = measured * (1 + growing_share * (growth - 1))
-        return most, min(seconds, most), False
+        return measured * growth, min(seconds, measured * growth), False
+
+    def nearest(self, work: Work, cell: Cell) -> Anchor:
+        line = self._line or self._refit()
+        return (self._neighbourhoods.get(cell) or self._survey(work, cell, line)).nearest
+
+    def growing_share(self, anchor: Anchor) -> float:
+        """How much of the anchor's time is known to grow with work."""
+        line = self._line or self._refit()
+        return 1 - line.overhead_seconds / line(anchor.work) if len(self._anchors) > 1 else 0.0
 
     def _scale(self, source: Work, target: Work) -> float:
         """How much longer `target` takes than `source`, which is in the same cell."""
@@ -128,9 +143,18 @@ class Curve:
         )
         if len(self._neighbourhoods) >= 4 * MAX_ANCHORS:
             self._neighbourhoods.clear()
-        around = _Neighbourhood(math.exp(total / weights), anchors[0], is_within_reach)
+        around = _Neighbourhood(math.exp(total / weights), anchors[0], is_within_reach, _exponent(anchors))
         self._neighbourhoods[cell] = around
         return around
+
+
+def _exponent(anchors: list[Anchor]) -> float:
+    """The slope, in logarithms, from the first anchor to the next one that is far enough to tell."""
+    first = anchors[0]
+    for other in anchors[1:] if len(first.work) == 1 else ():
+        if abs(doublings := first.position[0] - other.position[0]) >= 1:
+            return min(math.log2(first.series.seconds / other.series.seconds) / doublings, _STEEPEST_EXPONENT)
+    return 1.0
 
 
 def _position(work: Work) -> tuple[float, ...]:

@@ -1,6 +1,5 @@
 """When to run a call somewhere other than the best-known place, in order to learn."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from dselect.timing.forecast import Basis, Forecast
@@ -21,11 +20,15 @@ _LEAST_GAIN = 0.97
 _WASTED_CALLS_PER_DELAY = 10
 # up to the point where a trial costs it a quarter of its time. So keys that hardly repeat soon stop costing.
 _CALLS_PER_WASTED_CALL = 4
+# A step to an unfamiliar size may risk as much time as the task has taken so far. Guesses are pessimistic, so
+# it is taken to waste at most this many calls.
+_LIKELY_REGRET = 4.0
+_COMMON_SIZE_RUNS = 3
 
 # Even a device that is twenty times slower ends such a call before a person notices.
 _HARMLESS_SECONDS = 0.005
 
-Affordable = Callable[[Call, Forecast, Forecast], bool]
+Affordable = Callable[[Forecast, Forecast], bool]
 
 
 def needs_calibration(profile: Profile) -> bool:
@@ -41,13 +44,18 @@ def is_small(call: Call) -> bool:
     """Whether a device that turns out to be very slow would lose little time over this call."""
     if min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS:
         return True
-    size, recent = call.case.size, sorted(call.family.recent_sizes)
-    if size is None or not recent or size <= 2 * recent[0]:
+    size, recent = call.case.size, call.family.recent_sizes
+    if size is None or size <= 2 * min(recent, default=size):
         return True
-    return len(recent) >= 3 and size <= recent[(len(recent) - 1) // 2]
+    return len(recent) >= 3 and _is_at_most_median(call, times=1)
 
 
-def _always(call: Call, rival: Forecast, best: Forecast) -> bool:
+def _is_at_most_median(call: Call, *, times: float) -> bool:
+    size, recent = call.case.size, sorted(call.family.recent_sizes)
+    return size is None or not recent or size <= times * recent[(len(recent) - 1) // 2]
+
+
+def _always(rival: Forecast, best: Forecast) -> bool:
     return True
 
 
@@ -84,14 +92,7 @@ class Explorer:
             profile = family.profiles[rival.candidate.index]
             if profile.is_on_trial or max(profile.untimed_streak, case.barren_trials) >= MOST_UNTIMED_RUNS:
                 continue
-            if case.work is None:
-                longest_delay = _CALLS_PER_WASTED_CALL * max(
-                    rival.seconds / best.seconds, len(call.forecasts)
-                )
-                delay = min(family.wasted_calls // _WASTED_CALLS_PER_DELAY, longest_delay)
-                if case.rota.calls <= delay:
-                    continue
-            if can_afford(call, rival, best):
+            if _is_worth_a_trial(call, rival, best, can_afford):
                 call.reason = "it might be the fastest for this call, and one run will tell"
                 return rival
         return None
@@ -104,6 +105,8 @@ class Explorer:
         if not is_time and not rota.owed:
             return None
         # For the task as a whole any call will do, so the look falls to a small one.
+        if rota is family.rota and not _is_at_most_median(call, times=2):
+            return None
         call_seconds = (rota is family.rota and family.mean_seconds) or best.seconds
         for rival in rivals:
             device = rival.candidate.index
@@ -114,7 +117,7 @@ class Explorer:
                 is_time and rota.is_due(device, _regret(rival, best, call_seconds), len(call.forecasts) - 1)
             ):
                 continue
-            if can_afford(call, rival, best):
+            if can_afford(rival, best):
                 call.recheck = rota
                 call.reason = "it has not been timed lately, and may have become faster"
                 return rival
@@ -134,7 +137,23 @@ class Explorer:
             rota.owed = frozenset(range(len(call.family.profiles)))
 
 
+def _is_worth_a_trial(call: Call, rival: Forecast, best: Forecast, can_afford: Affordable) -> bool:
+    family, case = call.family, call.case
+    if case.work is None:
+        longest_delay = _CALLS_PER_WASTED_CALL * max(rival.seconds / best.seconds, len(call.forecasts))
+        if case.rota.calls <= min(family.wasted_calls // _WASTED_CALLS_PER_DELAY, longest_delay):
+            return False
+    elif rival.basis is Basis.DISTANT_CALLS:
+        # Cheap steps up in size usually settle the matter. Where none comes, a common size is worth a leap.
+        anchor = family.profile_of(best).curve.anchor_in(case.cell)
+        if anchor is not None and anchor.series.runs >= _COMMON_SIZE_RUNS:
+            return True
+        if min(rival.seconds - best.seconds, _LIKELY_REGRET * best.seconds) > family.spent_seconds:
+            return False
+    return can_afford(rival, best)
+
+
 def _regret(rival: Forecast, best: Forecast, call_seconds: float) -> float:
-    if rival.basis is Basis.NOTHING or not math.isfinite(rival.seconds):
+    if rival.basis is Basis.NOTHING:
         return _UNTIMED_REGRET
     return max(rival.seconds - best.seconds, 0.0) / call_seconds

@@ -37,7 +37,8 @@ class Family:
         self.recent_sizes: deque[float] = deque(maxlen=_RECENT_SIZES)
         self.doubt = 1 / _MOST_DOUBT  # The least fraction of a fitted time that a trial might measure.
         self._miss = math.log(_MOST_DOUBT) / _DOUBT_IN_MISSES
-        self._timings = 0
+        self._timings = self._sized_calls = self._last_sized_call = 0
+        self._mean_size = 0.0
         self._has_scale = False
 
     def profile_of(self, forecast: Forecast) -> Profile:
@@ -53,6 +54,21 @@ class Family:
         if self.axes is None and not self._has_scale and profile in case.series:
             profile.set_the_scale(case)
             self._has_scale = True
+
+    def count_call(self, case: Case, device: int) -> None:
+        self.rota.count_call(device)
+        case.rota.count_call(device)
+        if case.size is not None:
+            self.recent_sizes.append(case.size)
+            self._sized_calls = count = min(self._sized_calls + 1, _MEAN_CALLS)
+            self._mean_size += (case.size - self._mean_size) / count
+            self._last_sized_call = self.rota.calls
+
+    @property
+    def usual_size(self) -> float | None:
+        """None once keys stop repeating, since only repeats keep the devices' levels up to date."""
+        is_fresh = self._sized_calls and self.rota.calls - self._last_sized_call < _RECENT_SIZES
+        return self._mean_size if is_fresh else None
 
     def count_timing(self, seconds: float) -> None:
         self._timings = count = min(self._timings + 1, _MEAN_CALLS)

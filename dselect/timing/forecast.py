@@ -38,6 +38,10 @@ class Forecast:
         return self.basis is not Basis.SAME_CALLS and self.basis is not Basis.SIMILAR_CALLS
 
     @property
+    def run_seconds(self) -> float:
+        return self.seconds - self.transfer_seconds
+
+    @property
     def finish_seconds(self) -> float:
         return self.wait_seconds + self.seconds
 
@@ -48,7 +52,7 @@ def describe(forecasts: Sequence[Forecast], chosen: Forecast, reason: str) -> st
     for each in forecasts:
         run = each.basis.value
         if math.isfinite(each.seconds):
-            run = f"predicted {_duration(each.seconds - each.transfer_seconds)} ({run})"
+            run = f"predicted {_duration(each.run_seconds)} ({run})"
         transfer = f", transfer {_duration(each.transfer_seconds)}" if each.transfer_seconds else ""
         lines.append(f"  {each.candidate.name!r}: {run}{transfer}, backlog {_duration(each.wait_seconds)}")
     return "\n".join(lines)

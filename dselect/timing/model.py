@@ -25,6 +25,10 @@ MAX_TASKS = 512
 _HOT_CALLS = 3
 # A timing this far under its prediction is good news, and is followed up at once.
 _GOOD_NEWS = 0.85
+# Two devices rarely differ by the same factor at all sizes.
+_TEMPER_DOUBT = 1.25
+# Looking up an enum member is slow enough to show in a decision over many resources.
+_DISTANT_CALLS = Basis.DISTANT_CALLS
 
 
 class Call:
@@ -74,14 +78,17 @@ class Model:
     def forecast(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
         family, case = call.family, call.case
         doubt = family.doubt if case.rota.calls >= _HOT_CALLS else 1.0
-        forecasts = []
+        usual_size = family.usual_size if case.size is None else None
+        forecasts, distant = [], []
         for candidate in candidates:
             profile = family.profiles[candidate.index]
-            basis, seconds, least = profile.predict(case, doubt)
-            transfer = (
-                profile.predict_transfer(request.transfer_bytes(candidate)) if profile.transfers else 0.0
-            )
+            basis, seconds, least = profile.predict(case, doubt, usual_size)
+            transfer = profile.link.predict(request.transfer_bytes(candidate)) if profile.link else 0.0
             forecasts.append(Forecast(candidate, basis, seconds + transfer, least + transfer, transfer))
+            if basis is _DISTANT_CALLS:
+                distant.append(forecasts[-1])
+        if distant:
+            _temper(call, distant, forecasts)
         return forecasts
 
     def begin(self, call: Call, device: int) -> None:
@@ -89,14 +96,12 @@ class Model:
         profile = family.profiles[device]
         profile.tries += 1
         profile.in_flight += 1
-        family.rota.count_call(device)
-        case.rota.count_call(device)
-        if case.size is not None:
-            family.recent_sizes.append(case.size)
+        family.count_call(case, device)
         if call.passed_over is not None:
             profile.is_on_trial = True
             if call.recheck is not None:
-                call.recheck.count_recheck(device)
+                family.rota.count_recheck(device)
+                case.rota.count_recheck(device)
 
     def end(self, call: Call, report: Outcome) -> bool:
         """Learn from a finished call, and say whether predictions for its device are now far off."""
@@ -111,7 +116,9 @@ class Model:
             return False
         profile.last_run_failed = error is not None
         if error is not None or seconds is None or not is_plausible(seconds):
-            profile.untimed_streak += 1
+            # After a fault, it is for the device's health to say when it is tried again.
+            if error is None or not report.candidate.backend.is_fault(error):
+                profile.untimed_streak += 1
             if call.passed_over is not None:
                 call.case.barren_trials += 1
             return False
@@ -121,7 +128,7 @@ class Model:
         moved_bytes = None
         if report.transfer_seconds and is_plausible(report.transfer_seconds):
             call.took_seconds += report.transfer_seconds
-            moved_bytes = max(report.transfer_bytes, 0)
+            moved_bytes = report.transfer_bytes
             profile.record_transfer(moved_bytes, report.transfer_seconds)
         has_changed = self._learn(call, device, seconds)
         if call.passed_over is not None:
@@ -139,7 +146,7 @@ class Model:
             family.count_miss(profile.predict(case)[1], seconds)
         if profile.has_run:
             family.count_timing(seconds)
-        has_changed = profile.record(case, seconds)
+        has_changed = profile.record(case, seconds, forecast.run_seconds)
         if not was_timed:
             family.relate_sizes(profile, case)
             family.is_calibrated = all(other.is_timed for other in family.profiles)
@@ -162,11 +169,24 @@ class Model:
         return family
 
 
+def _temper(call: Call, distant: Sequence[Forecast], forecasts: Sequence[Forecast]) -> None:
+    """Narrow wide guesses, taking each device to compare with the best as it does on sizes that it knows."""
+    best = min((each for each in forecasts if each.is_timed), key=lambda each: each.run_seconds)
+    reference = call.family.profile_of(best)
+    for each in distant:
+        if each is not best:
+            least, most = call.family.profile_of(each).time_over(reference, call.case)
+            seconds = min(each.seconds, most * best.run_seconds + each.transfer_seconds)
+            each.seconds = max(seconds, each.least_seconds)
+            floor = min(least * best.run_seconds, seconds) / _TEMPER_DOUBT
+            each.least_seconds = max(each.least_seconds, floor)
+
+
 def _judge_trial(call: Call, best: Forecast, seconds: float) -> None:
     forecast = call.forecast
     assert forecast is not None
     if call.recheck is None:
         # Capped, so that one slow build does not end all curiosity.
         call.family.wasted_calls += min(max(seconds / best.seconds - 1, 0.0), 20.0)
-    elif seconds < _GOOD_NEWS * forecast.seconds:
+    elif seconds < _GOOD_NEWS * forecast.seconds and not forecast.is_guess:
         call.recheck.owed |= {forecast.candidate.index}

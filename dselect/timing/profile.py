@@ -1,34 +1,38 @@
 """How fast one device runs one task."""
 
+from __future__ import annotations
+
 import math
-import statistics
 from collections.abc import Hashable
 from operator import truediv
 
 from dselect.timing.case import Case
-from dselect.timing.curve import Anchor, Curve, cell_of
+from dselect.timing.curve import Curve, cell_of
 from dselect.timing.forecast import Basis
-from dselect.timing.series import OUTLIERS_FOR_A_CHANGE, Series
+from dselect.timing.link import Link
+from dselect.timing.pace import Pace, Surprise
+from dselect.timing.series import Series
 
 # A key's first timing on a device may include a build, so it counts for at most this many predictions.
 _FIRST_TIMING_LIMIT = 4.0
+# One that is further than this from its prediction is worth a second.
 _SUSPICIOUS_FIRST_TIMING = 1.5
 _MOST_VARIANTS = 16
 _LEVEL_WEIGHT = 0.1
-_PACE_LIMIT = 1e6
+# A steady case passes its time on to the curves this often, since that is the path of every call.
+_RUNS_PER_GENERALISATION = 8
 
 
 class Profile:
-    """Every time is kept divided by `pace`, so that one number follows a device that slows or recovers."""
+    """Every run time is kept divided by the pace's factor."""
 
     def __init__(self) -> None:
-        self.pace = 1.0
+        self.pace = Pace()
         self.curve = Curve()
         self._variants: dict[Hashable, Curve] = {}  # The same, for the cases of one variant alone.
         self.typical: Series | None = None  # For a call of which nothing else is known.
         self.level: float | None = None  # Seconds per unit of a learned size.
-        self.transfers = Curve()
-        self.has_latency = False  # Whether moving no bytes takes time too.
+        self.link: Link | None = None  # Until a transfer is reported, they are taken to be free.
 
         self.tries = 0
         self.timings = 0
@@ -38,7 +42,6 @@ class Profile:
         self.is_on_trial = False
 
         self._first_run: tuple[Case, float] | None = None
-        self._surprises: list[tuple[Series, float, float, float]] = []
 
     @property
     def is_timed(self) -> bool:
@@ -48,9 +51,14 @@ class Profile:
     def has_run(self) -> bool:
         return self._first_run is not None
 
-    def predict(self, case: Case, doubt: float = 1.0) -> tuple[Basis, float, float]:
-        """The run time to plan with, and the least that it might be, given the `doubt` in the fit."""
-        pace = self.pace
+    def predict(
+        self, case: Case, doubt: float = 1.0, usual_size: float | None = None
+    ) -> tuple[Basis, float, float]:
+        """The run time to plan with, and the least that it might be, given the `doubt` in the fit.
+
+        A case without `work` that has never run is taken to be of the `usual_size`.
+        """
+        pace = self.pace.factor
         if series := case.series.get(self):
             seconds = series.seconds * pace
             return Basis.SAME_CALLS, seconds, seconds * series.doubt
@@ -64,32 +72,52 @@ class Profile:
                 seconds, least, is_near = self.curve.predict(case.work, case.cell)
             basis = Basis.SIMILAR_CALLS if is_near else Basis.DISTANT_CALLS
             return basis, seconds * pace, min(least, seconds * doubt) * pace
-        if case.size is None:
-            return Basis.SIMILAR_CALLS, self.typical.seconds * pace, 0.0
-        if self.level is None:
-            return Basis.DISTANT_CALLS, self.typical.seconds * pace, 0.0
-        return Basis.SIMILAR_CALLS, case.size * self.level * pace, 0.0
+        size = case.size or usual_size
+        if size is None:
+            seconds = self.typical.seconds
+        elif self.level is None:  # A few calls of unknown sizes are no reason to think it faster than others.
+            seconds = max(self.typical.seconds, size)
+        else:
+            seconds = size * self.level
+        return Basis.SIMILAR_CALLS, seconds * pace, 0.0
 
-    def record(self, case: Case, seconds: float) -> bool:
+    def time_over(self, other: Profile, case: Case) -> tuple[float, float]:
+        """The least and the most that this device's time on a distant case should be, over `other`'s.
+
+        Both come from the nearest size that this device has run: the least counts only what grows with work.
+        """
+        assert case.work is not None
+        anchor = self.curve.nearest(case.work, case.cell)
+        expected, least, _ = other.curve.predict(anchor.work, cell_of(anchor.work))
+        seconds = anchor.series.seconds * self.pace.factor / other.pace.factor
+        growing = self.curve.growing_share(anchor) * anchor.series.doubt
+        return seconds * growing / expected, seconds / least if least else math.inf
+
+    def record(self, case: Case, seconds: float, planned_seconds: float) -> bool:
         """Take in a run time, and say whether earlier predictions are now far off."""
         self.timings += 1
         if self._first_run is None:
             self._first_run = case, seconds
             return True
 
-        timing = seconds / self.pace
+        timing = seconds / self.pace.factor
         series = case.series.get(self)
         if series is None:
-            return self._record_new_case(case, seconds)
+            return self._record_new_case(case, seconds, planned_seconds)
 
-        ratio = timing / series.seconds
+        if not series.is_outlier(timing):
+            self.pace.streak.clear()
         # A second timing that is faster than the first says nothing about the device.
-        is_evidence = series.is_settled or ratio > 1
-        if is_evidence and self._weigh(series, seconds, ratio, series.is_outlier(timing), weight=1.0):
-            return True
+        elif series.is_settled or timing > series.seconds:
+            surprise = Surprise(series, series.seconds, timing / series.seconds, weight=1.0)
+            if self.pace.weigh(surprise):
+                return True
         has_jumped = series.add(timing)
-        # A hot, steady case has nothing more to teach the others, and this is the path of every call.
-        if has_jumped or series.runs <= 4 or series.runs % 8 == 0:
+        if (
+            has_jumped
+            or series.runs < _RUNS_PER_GENERALISATION
+            or series.runs % _RUNS_PER_GENERALISATION == 0
+        ):
             self._generalise(case, series, runs=2)
         return has_jumped
 
@@ -104,20 +132,9 @@ class Profile:
         self.level = 1.0
         case.size, case.sized_by = case.series[self].seconds, self
 
-    def predict_transfer(self, nbytes: int) -> float:
-        if not nbytes and not self.has_latency:
-            return 0.0
-        work = (nbytes + 1.0,)
-        seconds, least, is_near = self.transfers.predict(work, cell_of(work))
-        return seconds if is_near else least
-
-    def transfer_anchor(self, nbytes: int) -> Anchor | None:
-        return self.transfers.anchor_in(cell_of((nbytes + 1.0,)))
-
-    def record_transfer(self, nbytes: int, seconds: float, *, runs: int = 1) -> None:
-        work = (nbytes + 1.0,)
-        self.has_latency |= not nbytes
-        self.transfers.add(work, cell_of(work), seconds, runs=runs)
+    def record_transfer(self, nbytes: float, seconds: float, *, runs: int = 1) -> None:
+        self.link = self.link or Link()
+        self.link.record(nbytes, seconds, runs=runs)
 
     def _guess_from_first_run(self, case: Case) -> tuple[Basis, float, float]:
         if self._first_run is None:
@@ -127,25 +144,29 @@ class Profile:
             seconds *= max(map(truediv, case.work, first.work))
         return Basis.FIRST_RUN, seconds, 0.0
 
-    def _record_new_case(self, case: Case, seconds: float) -> bool:
+    def _record_new_case(self, case: Case, seconds: float, planned_seconds: float) -> bool:
         basis, expected, least = self.predict(case)
         if seconds > _SUSPICIOUS_FIRST_TIMING * expected:
             least = min(least, expected / _SUSPICIOUS_FIRST_TIMING)
         has_run_before = self._first_run is not None and self._first_run[0] is case
         is_near = basis is Basis.SIMILAR_CALLS and case.work is not None
         believed = min(seconds, expected * _FIRST_TIMING_LIMIT) if is_near else seconds
-        doubt = 1.0 if has_run_before else min(least / believed, 1.0)
-        series = case.series[self] = Series(believed / self.pace, runs=1 + has_run_before, doubt=doubt)
+        confirms_guess = basis is Basis.DISTANT_CALLS and _agree(seconds, planned_seconds)
+        doubt = 1.0 if has_run_before or confirms_guess else min(least / believed, 1.0)
+        series = case.series[self] = Series(believed / self.pace.factor, runs=1 + has_run_before, doubt=doubt)
 
         if self.typical is None:
             self.typical = Series(series.seconds, runs=2)
         elif case.size is None:
             self.typical.add(series.seconds)
-        ratio = seconds / expected
+        if is_near and _agree(seconds, expected):
+            self.pace.streak.clear()
         # Calls differ and first timings run long, so these count for half.
-        if is_near and self._weigh(series, seconds, ratio, not 0.6 < ratio < 1.6, weight=0.5):
+        elif is_near and self.pace.weigh(
+            Surprise(series, expected / self.pace.factor, seconds / expected, weight=0.5)
+        ):
             return True
-        self._generalise(case, series, runs=series.runs, timing=seconds / self.pace)
+        self._generalise(case, series, runs=series.runs, timing=seconds / self.pace.factor)
         return basis is not Basis.SIMILAR_CALLS
 
     def _generalise(self, case: Case, series: Series, *, runs: int, timing: float | None = None) -> None:
@@ -165,22 +186,6 @@ class Profile:
         if self.level is not None:
             case.size, case.sized_by = series.seconds / self.level, self
 
-    def _weigh(self, series: Series, seconds: float, ratio: float, is_surprise: bool, weight: float) -> bool:
-        """Change pace, and say so, if different cases have been off the same way several times in a row."""
-        surprises = self._surprises
-        if surprises and not (is_surprise and (ratio > 1) == (surprises[0][2] > 1)):
-            surprises.clear()
-        if not is_surprise:
-            return False
-        surprises.append((series, seconds, ratio, weight))
-        if sum(each[3] for each in surprises) < OUTLIERS_FOR_A_CHANGE:
-            return False
-        if all(each[0] is series for each in surprises):
-            surprises.clear()
-            return False
-        pace = self.pace * statistics.median(each[2] for each in surprises)
-        self.pace = min(max(pace, 1 / _PACE_LIMIT), _PACE_LIMIT)
-        for witness, timing, _, _ in surprises:
-            witness.jump_to(timing / self.pace)
-        surprises.clear()
-        return True
+
+def _agree(first_timing: float, expected: float) -> bool:
+    return expected / _SUSPICIOUS_FIRST_TIMING < first_timing < expected * _SUSPICIOUS_FIRST_TIMING

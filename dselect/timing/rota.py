@@ -5,20 +5,21 @@ from dataclasses import dataclass
 
 # In the long run, second looks cost this share of the time that the work itself takes.
 RECHECK_BUDGET = 0.02
-# Fresh bad news may be a passing spike, so it is checked after this many calls, then at doubling gaps.
+# Fresh bad news may be a passing spike, so it is checked after this many calls, then at growing gaps.
 FIRST_RECHECK_CALLS = 32
+RECHECK_GROWTH = 1.6
 # However many devices there are, at most one call in this many is a second look.
 RECHECK_SPACING_CALLS = 16
 
 # A look that wastes more calls' time than this waits longer than FIRST_RECHECK_CALLS even the first time.
 _CHEAP_REGRET = 10.0
-_MOST_DOUBLINGS = 30
+_MOST_RECHECKS = 50
 
 
 @dataclass(slots=True)
 class _Visit:
     call: int = 0
-    doublings: int = 0
+    rechecks: int = 0
 
 
 class Rota:
@@ -45,16 +46,18 @@ class Rota:
         absence = self.calls - visit.call
         if absence < FIRST_RECHECK_CALLS:
             return False
-        while_fresh = FIRST_RECHECK_CALLS * math.sqrt(max(regret / _CHEAP_REGRET, 1)) * 2.0**visit.doublings
+        while_fresh = (
+            FIRST_RECHECK_CALLS * math.sqrt(max(regret / _CHEAP_REGRET, 1)) * RECHECK_GROWTH**visit.rechecks
+        )
         return absence >= min(while_fresh, regret * rivals / RECHECK_BUDGET)
 
     def count_recheck(self, device: int) -> None:
         visit = self._visit(device)
-        visit.doublings = min(visit.doublings + 1, _MOST_DOUBLINGS)
+        visit.rechecks = min(visit.rechecks + 1, _MOST_RECHECKS)
         self.next_recheck = self.calls + RECHECK_SPACING_CALLS
 
     def note_change(self, device: int) -> None:
-        self._visit(device).doublings = 0
+        self._visit(device).rechecks = 0
 
     def _visit(self, device: int) -> _Visit:
         visit = self._visits.get(device)

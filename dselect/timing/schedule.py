@@ -20,8 +20,6 @@ STALLED_SECONDS = 2.0
 
 # Moving to a sibling means draining the processor first, which a smaller gain would not repay.
 _SIBLING_HANDICAP = 1.1
-# A guess from very different calls is pessimistic: a trial is taken to waste at most this many calls' time.
-_GUESSED_REGRET = 4.0
 _LEAST_GRACE_SECONDS = 1e-9
 
 _by_seconds = attrgetter("seconds")
@@ -97,15 +95,10 @@ class Schedule:
     def is_within_slack(self, second: Forecast, best: Forecast) -> bool:
         return second.finish_seconds - best.finish_seconds <= self._burst.slack_seconds(self._clock.seconds)
 
-    def can_afford(self, call: Call, rival: Forecast, best: Forecast) -> bool:
-        """Whether a trial on `rival` risks little, beside the time that the work has taken so far."""
-        regret = rival.finish_seconds - best.finish_seconds
-        is_guess = rival.basis is Basis.DISTANT_CALLS or regret == math.inf
-        if is_guess:
-            regret = min(regret, _GUESSED_REGRET * best.seconds)
-        if self._burst.in_flight:
-            return regret <= self._burst.slack_seconds(self._clock.seconds)
-        return not is_guess or 2 * regret <= call.family.spent_seconds
+    def can_afford(self, rival: Forecast, best: Forecast) -> bool:
+        """Whether a trial on `rival` is unlikely to hold up the end of a burst."""
+        is_safe = not self._burst.in_flight or rival.basis is Basis.NOTHING
+        return is_safe or self.is_within_slack(rival, best)
 
     def expects_first_timing(self, forecasts: Sequence[Forecast], stake_seconds: float) -> bool:
         """Whether a first timing is on its way, and has not yet taken too long beside what is at stake."""
@@ -113,6 +106,9 @@ class Schedule:
         heard = [self._heard_at[candidate.index] for candidate in awaited if candidate.in_flight]
         patience = min(BLIND_WAIT_SECONDS, stake_seconds / 4)
         return bool(heard) and self._clock.seconds - min(heard) < patience
+
+    def note_refusal(self) -> None:
+        self._burst.has_waiting_work = True
 
     def begin(self, call: Call, candidate: Candidate, eligible: tuple[Candidate, ...]) -> None:
         now = self._clock.read()
@@ -130,7 +126,7 @@ class Schedule:
         if call.took_seconds is not None:
             self._clock.hear_of(call.started_at + call.took_seconds)
         self._heard_at[candidate.index] = now = self._clock.seconds
-        self._burst.end(call.planned_seconds, call.took_seconds)
+        self._burst.end(now, call.planned_seconds, call.took_seconds)
         backlog = self._backlogs[candidate.index]
         backlog.remove(call, now)
         if has_changed and candidate.in_flight:

@@ -1,0 +1,42 @@
+"""Follows a whole device that slows down or recovers."""
+
+from typing import NamedTuple
+
+from dselect.timing.series import OUTLIERS_FOR_A_CHANGE, Series
+
+_LIMIT = 1e6
+
+
+class Surprise(NamedTuple):
+    series: Series
+    expected_seconds: float
+    ratio: float
+    weight: float
+
+
+class Pace:
+    """A factor on all of a device's times, so that a few cases speak for those that have not run since."""
+
+    __slots__ = ("factor", "streak")
+
+    def __init__(self) -> None:
+        self.factor = 1.0
+        self.streak: list[Surprise] = []  # Any timing that is no surprise clears it.
+
+    def weigh(self, surprise: Surprise) -> bool:
+        """Change, and say so, if different cases have been off the same way several times in a row."""
+        streak = self.streak
+        if streak and (surprise.ratio > 1) != (streak[0].ratio > 1):
+            streak.clear()
+        streak.append(surprise)
+        if sum(each.weight for each in streak) < OUTLIERS_FOR_A_CHANGE:
+            return False
+        # One case alone may have changed by itself, which its own series follows.
+        is_general = any(each.series is not surprise.series for each in streak)
+        if is_general:
+            ratios = sorted(each.ratio for each in streak)
+            self.factor = min(max(self.factor * ratios[len(ratios) // 2], 1 / _LIMIT), _LIMIT)
+            for each in reversed(streak):  # The factor now explains what they had begun to absorb.
+                each.series.jump_to(each.expected_seconds)
+        streak.clear()
+        return is_general
