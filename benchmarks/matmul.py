@@ -130,11 +130,11 @@ def split():
     cores = whole.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
     context, profiling = cl.Context(cores), cl.command_queue_properties.PROFILING_ENABLE
     queues = [cl.CommandQueue(context, core, profiling) for core in cores]
-    for size in 1024, 2048:
+    for size in 1024, 2048, 3072:
         a, b = normal(size, size), normal(size, size)
         with ds.EarliestFinishPolicy(queues[:1]) as one, ds.EarliestFinishPolicy(queues) as two:
             calls = {"one": partial(matmul, a, b, policy=one), "two": warm(partial(matmul, a, b, policy=two))}
-            seconds = interleaved(calls, rounds=4, turn_seconds=0.2, pause_seconds=0)
+            seconds = interleaved(calls, rounds=3, turn_seconds=0.4, pause_seconds=0)
         name = f"{size}^3 over two one-core sub-devices, against one"
         yield Figure(
             name,

@@ -1,5 +1,7 @@
 """Epilogues give NumPy's result, fused where they can be and afterwards where they cannot."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -274,3 +276,15 @@ def test_out_must_suit_what_the_epilogue_gives(epilogue):
         matmul(a, b, np.empty((M, N // 2), "i4"), epilogue=epilogue)
     out = np.empty((M, N // 2), "f8")
     np.testing.assert_allclose(matmul(a, b, out, epilogue=epilogue), epilogue(a @ b), atol=1e-5)
+
+
+def test_a_finished_product_keeps_no_captured_array_alive(policy):
+    z, residual = sample((300, 300)), sample((300, 300), seed=1)
+    alive = weakref.ref(residual)
+    gc.disable()  # a cycle would hold a large array until some later collection
+    try:
+        gemm.run(policy.resources[0], z, z, epilogue=lambda z, residual=residual: z + residual)
+        del residual
+        assert alive() is None
+    finally:
+        gc.enable()

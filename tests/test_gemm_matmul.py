@@ -89,6 +89,17 @@ def test_a_policy_that_keeps_choosing_numpy_is_asked_less_often_but_still_asked(
     assert matmul(LARGE, LARGE, alpha=2)[0, 0] == 800  # a lease for the plain product drops no option
 
 
+def test_with_a_second_processor_the_default_policy_splits(monkeypatch):
+    a = np.ones((512, 512), "f4")
+    with (
+        ThreadPoolExecutor(1) as other,
+        default_policy.DefaultPolicy({"cpu": ds.discover()["cpu"], "other": other}) as policy,
+    ):
+        monkeypatch.setattr(default_policy, "_default", policy)
+        np.testing.assert_array_equal(matmul(a, a), a * 512)
+    assert [stats.completed for stats in policy.stats().values()] == [1, 1]
+
+
 @pytest.mark.parametrize(("options", "favoured"), [({}, 0), ({"epilogue": np.negative}, 1)])
 def test_the_expected_winner_is_not_judged_on_runs_that_its_rival_crowded(cl_device, options, favoured):
     with default_policy.DefaultPolicy(ds.discover()) as policy:

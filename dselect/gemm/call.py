@@ -128,6 +128,9 @@ def parse(
     return call
 
 
+parse.__qualname__ = "gemm"  # the name in Python's own errors about missing or unknown arguments
+
+
 def fit_mask(name: str, mask: Mask, shape: tuple[int, ...], lost_axes: tuple[int, ...], block: int) -> Mask:
     """The mask for an array of this shape, with both matrix axes. It may have a batch of its own."""
     sizes = list(shape)

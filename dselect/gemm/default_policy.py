@@ -16,7 +16,7 @@ import numpy as np
 from dselect import lifecycle
 from dselect.backends.discovery import discover
 from dselect.backends.executor import HostExecutor
-from dselect.gemm import cost, host
+from dselect.gemm import cost, host, split
 from dselect.gemm.call import Call
 from dselect.gemm.task import gemm
 from dselect.gemm.views import Array
@@ -89,13 +89,11 @@ class DefaultPolicy(EarliestFinishPolicy):
             return host.run(call)
 
         started = time.perf_counter()
-        try:
-            self._cpu.waiting.here = True
-            submission = self.submit(gemm, *args, **kwargs)
-        finally:
-            self._cpu.waiting.here = False
-        result = submission.result()
-        history.numpy_choices = history.numpy_choices + 1 if submission.resource is self._cpu else 0
+        result, resources = (
+            split.run(self, call) if split.may_split(self, call) else self._run_whole(args, kwargs)
+        )
+        chose_numpy = all(resource is self._cpu for resource in resources)
+        history.numpy_choices = history.numpy_choices + 1 if chose_numpy else 0
         if history.numpy_choices >= CHOICES_BEFORE_LEASE[history.suits_numpy]:
             most_calls = int(LONGEST_LEASE_SECONDS / (time.perf_counter() - started))
             history.leased_calls = min(history.next_lease_calls, most_calls)
@@ -103,6 +101,14 @@ class DefaultPolicy(EarliestFinishPolicy):
             if history.suits_numpy and call.is_plain:
                 self._remember(_plain_key(call.a, call.b), history)
         return result
+
+    def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        try:
+            self._cpu.waiting.here = True
+            submission = self.submit(gemm, *args, **kwargs)
+        finally:
+            self._cpu.waiting.here = False
+        return submission.result(), [submission.resource]
 
     def report_impl(self, report: Outcome) -> None:
         if report.kind is Report.COMPLETION and report.seconds is not None:

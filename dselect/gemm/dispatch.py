@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from dselect.gemm import host, small, split
 from dselect.gemm.call import Call, Epilogue, parse
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.default_policy import default_policy, take_plain_lease
-from dselect.gemm.execute import execute
 from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, is_queue, queue_refusal, run_on_queue
 from dselect.gemm.views import Array
@@ -71,11 +69,9 @@ def matmul(
     if policy is None:
         if (config is None and _only_suits_numpy(call)) or (default := default_policy()) is None:
             return host.run(call)
-        if not split.may_split(default, call):
-            return default.run(call, args, kwargs)
-        policy = default
+        return default.run(call, args, kwargs)
     if isinstance(policy, EarliestFinishPolicy) and split.may_split(policy, call):
-        return execute(call, partial(split.multiply, policy, config=config))
+        return split.run(policy, call)[0]
     return policy.submit_and_wait(gemm, *args, **kwargs)
 
 

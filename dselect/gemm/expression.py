@@ -48,34 +48,27 @@ def captured(value: Any, dtype: np.dtype[Any]) -> Node:
 def column_half(root: Node, second: bool) -> Node:
     """The first or second half of a node's columns: the same operations, on that half of each leaf."""
     halved: dict[Node, Node] = {}
-
-    def halve(node: Node) -> Node:
-        if node not in halved:
-            operation, value = node.operation, node.value
-            if operation == "z" and second:
-                operation = "z2"
-            elif value is not None and value.ndim and value.shape[-1] > 1:
-                middle = value.shape[-1] // 2
-                value = value[..., middle:] if second else value[..., :middle]
-            halved[node] = Node(operation, tuple(map(halve, node.operands)), node.dtype, value)
-        return halved[node]
-
-    return halve(root)
+    for node in _operands_first(root):
+        operation, value = node.operation, node.value
+        if operation == "z" and second:
+            operation = "z2"
+        elif value is not None and value.ndim and value.shape[-1] > 1:
+            middle = value.shape[-1] // 2
+            value = value[..., middle:] if second else value[..., :middle]
+        halved[node] = Node(operation, tuple([halved[each] for each in node.operands]), node.dtype, value)
+    return halved[root]
 
 
 def flatten(root: Node, shape: tuple[int, ...], lost_axes: tuple[int, ...], gated: bool) -> Fused:
     """The program for a result of this shape. Its arrays get `lost_axes` back, to become matrices."""
+    index_of = _operands_first(root)
+    if len(index_of) > MAX_STEPS:
+        raise NotFusable(f"it has more than {MAX_STEPS} steps")
     accumulator = np.promote_types(root.dtype, np.float32).type
     steps: list[Step] = []
     values: list[Any] = []
-    index_of: dict[Node, int] = {}
-
-    def visit(node: Node, depth: int) -> int:
-        if node in index_of:
-            return index_of[node]
-        if max(depth, len(steps)) >= MAX_STEPS:
-            raise NotFusable(f"it has more than {MAX_STEPS} steps")
-        operation, operands = node.operation, tuple([visit(operand, depth + 1) for operand in node.operands])
+    for node in index_of:
+        operation, operands = node.operation, tuple([index_of[each] for each in node.operands])
         if operation == "captured":
             operands = (len(values),)
             if node.value.size == 1:
@@ -85,13 +78,23 @@ def flatten(root: Node, shape: tuple[int, ...], lost_axes: tuple[int, ...], gate
                 value = np.expand_dims(value, lost_axes) if lost_axes else value
                 operation = "array" if value.strides[-1] else "per_row"
             values.append(value)
-        index_of[node] = len(steps)
         steps.append(Step(operation, operands, _NAMES[node.dtype.char]))
-        return index_of[node]
 
-    visit(root, 0)
     fused = Fused(tuple(steps), tuple(values), gated)
     arrays = len(fused.arrays)
     if arrays > MAX_ARRAYS or len(values) - arrays > MAX_SCALARS:
         raise NotFusable(f"it captures more than {MAX_ARRAYS} arrays or {MAX_SCALARS} numbers")
     return fused
+
+
+def _operands_first(root: Node) -> dict[Node, int]:
+    """The nodes that `root` depends on, and at last itself, numbered so that each follows its operands."""
+    order: dict[Node, int] = {}
+    pending = [root]
+    while pending:
+        missing = [each for each in reversed(pending[-1].operands) if each not in order]
+        if missing:
+            pending += missing
+        else:
+            order.setdefault(pending.pop(), len(order))
+    return order

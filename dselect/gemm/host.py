@@ -15,7 +15,7 @@ from dselect.gemm.product import ALL, Product
 from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_dead_blocks
 
 # An epilogue runs on this many elements at a time, so that its temporaries stay in a core's L2 cache.
-CHUNK_ELEMENTS = 1 << 15
+CHUNK_ELEMENTS = 1 << 16
 # A product that cannot go straight into `out` is made in panels of at least this size. BLAS packs `b`
 # again for each one, which costs a few percent at this many rows.
 PANEL_ROWS = 1024

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from functools import partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from dselect.gemm.call import Call
 from dselect.gemm.config import GemmConfig
+from dselect.gemm.execute import execute
 from dselect.gemm.product import Product
 from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, shares_our_memory
@@ -23,12 +24,23 @@ from dselect.timing.forecast import Forecast
 LEAST_MULTIPLY_ADDS = 1 << 26
 # A split must promise to take at most this share of the time of the whole on the best device.
 WORTHWHILE = 0.9
+# New shares must promise to take at most this share of the time, or they would chase noise.
+WORTH_REBALANCING = 0.93
 # Shares come in this many steps per device, so that panels' shapes recur and their timings apply.
 STEPS_PER_DEVICE = 6
 # Cuts fall on multiples of this, as the kernels' tiles do, where the axis is long enough.
 ALIGNMENT = 16
 # Each panel of rows reads all of b, which fewer rows than this do not pay for.
 LEAST_ROWS = 128
+
+Forecaster = Callable[[Product], list[Forecast]]
+
+
+class Part(NamedTuple):
+    """A panel, and how it would do on the device that it is meant for."""
+
+    panel: Product
+    forecast: Forecast
 
 
 def may_split(policy: EarliestFinishPolicy, call: Call) -> bool:
@@ -38,10 +50,18 @@ def may_split(policy: EarliestFinishPolicy, call: Call) -> bool:
     )
 
 
-def multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> None:
+def run(policy: EarliestFinishPolicy, call: Call) -> tuple[Any, list[Any]]:
+    """The result of the call, and the resources that worked on it."""
+    resources: list[Any] = []
+    result = execute(call, lambda product: resources.extend(_multiply(policy, product, call.config)))
+    return result, resources
+
+
+def _multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> list[Any]:
     """Submit the product whole or in panels, as ordinary tasks that the policy places, and wait for it."""
-    whole = _forecast(policy, product, config)
-    panels = _plan(policy, product, config, whole)
+    forecast = partial(_forecast, policy, config)
+    whole = forecast(product)
+    panels = _plan(forecast, product, whole)
     # Panels of columns interleave in memory, and OpenCL forbids buffers over overlapping host memory.
     in_place = panels[0].n == product.n and all(shares_our_memory(each.candidate.target) for each in whole)
     submissions: list[Submission[Any]] = []
@@ -61,42 +81,58 @@ def multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig 
             for submission in wait(running).done:
                 submission.exception()  # read, or the policy would log the same failure again
         raise
+    return [submission.resource for submission in submissions]
 
 
-def _plan(
-    policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None, whole: list[Forecast]
-) -> list[Product]:
+def _plan(forecast: Forecaster, product: Product, whole: list[Forecast]) -> list[Product]:
     """The panels to submit, largest first, so that the policy gives that one to the fastest device."""
     if len(whole) < 2:
         return [product]
     panels = _cut(product, [1] * len(whole))
-    forecasts = _forecast(policy, panels[0], config)
+    forecasts = forecast(panels[0])
     if not forecasts or not all(each.is_timed for each in forecasts):
         return panels  # each device needs a timing anyway, and a panel is a cheaper way to it than the whole
+    parts = [Part(panels[0], each) for each in forecasts]
 
-    # Give each step to the device that would finish it first.
-    step_share = 1 / (STEPS_PER_DEVICE * len(forecasts))
-    step_seconds = [each.seconds * step_share / _share(panels[0], product) for each in forecasts]
-    steps = [0] * len(forecasts)
-    for _ in range(STEPS_PER_DEVICE * len(forecasts)):
-        ends = [
-            each.wait_seconds + (n + 1) * t for each, n, t in zip(forecasts, steps, step_seconds, strict=True)
+    # Equal panels stop being timed once unequal ones run. So the first round only finds the panels that
+    # have been running, and the second goes by their timings.
+    for _ in range(2):
+        shares = _balance(product, parts)
+        if shares is None:
+            break
+        panels = _cut(product, [steps for steps, _ in shares])
+        parts = [
+            Part(panel, next((each for each in forecast(panel) if each.candidate is was.candidate), was))
+            for panel, (_, was) in zip(panels, shares, strict=False)
         ]
-        steps[ends.index(min(ends))] += 1
-    if len(set(steps)) > 1:
-        panels = _cut(product, sorted(filter(None, steps), reverse=True))
-        forecasts = _forecast(policy, panels[0], config)  # with the costs that do not shrink with a panel
-    finish = attrgetter("finish_seconds")
-    is_sooner = min(map(finish, forecasts), default=math.inf) < WORTHWHILE * min(map(finish, whole))
-    return panels if is_sooner else [product]
+    seconds = max(part.forecast.finish_seconds for part in parts)
+    return panels if seconds < WORTHWHILE * whole[0].finish_seconds else [product]
 
 
-def _forecast(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> list[Forecast]:
-    """The best forecast for each processor: resources that share one gain nothing side by side."""
+def _balance(product: Product, parts: list[Part]) -> list[tuple[int, Forecast]] | None:
+    """Shares in steps, largest first, if they would end clearly sooner than these parts do."""
+    total_steps = STEPS_PER_DEVICE * len(parts)
+    steps = [0] * len(parts)
+
+    def end_seconds(index: int, steps: int) -> float:
+        panel, forecast = parts[index]
+        share = steps / total_steps
+        return forecast.wait_seconds + forecast.seconds * share * product.out.size / panel.out.size
+
+    for _ in range(total_steps):
+        steps[min(range(len(parts)), key=lambda index: end_seconds(index, steps[index] + 1))] += 1
+    used = sorted((index for index in range(len(parts)) if steps[index]), key=lambda index: -steps[index])
+    seconds = max(end_seconds(index, steps[index]) for index in used)
+    if seconds >= WORTH_REBALANCING * max(part.forecast.finish_seconds for part in parts):
+        return None
+    return [(steps[index], parts[index].forecast) for index in used]
+
+
+def _forecast(policy: EarliestFinishPolicy, config: GemmConfig | None, product: Product) -> list[Forecast]:
+    """The best forecast for each processor, soonest first. Resources that share one cannot share work."""
     best: dict[int, Forecast] = {}
-    for each in sorted(
-        policy._forecast(gemm, *_arguments(product, config)), key=attrgetter("finish_seconds")
-    ):
+    forecasts = policy._forecast(gemm, *_arguments(product, config))
+    for each in sorted(forecasts, key=attrgetter("finish_seconds")):
         best.setdefault(each.candidate.silicon, each)
     return list(best.values())
 
@@ -117,10 +153,6 @@ def _slices(length: int, weights: Sequence[int], unit: int) -> list[slice]:
     ends = [round(length * total / sum(weights) / unit) * unit for total in accumulate(weights[:-1])]
     edges = sorted({0, length, *(end for end in ends if end < length)})
     return [slice(start, stop) for start, stop in pairwise(edges)]
-
-
-def _share(panel: Product, product: Product) -> float:
-    return panel.out.size / product.out.size
 
 
 def _arguments(panel: Product, config: GemmConfig | None) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -40,5 +40,7 @@ def mask_shape(rows: int, columns: int, block: int) -> tuple[int, int]:
 
 def zero_dead_blocks(array: Array, mask: Mask, block: int) -> None:
     """Overwrite the blocks of the last two axes that the mask calls false."""
-    rows, columns = (np.arange(size) // block for size in array.shape[-2:])
-    np.copyto(array, np.zeros((), array.dtype), where=(~mask).take(columns, axis=-1).take(rows, axis=-2))
+    rows, columns = array.shape[-2:]
+    zero, column_blocks = np.zeros((), array.dtype), np.arange(columns) // min(block, max(columns, 1))
+    for band, row in enumerate(range(0, rows, block)):  # so that no mask is as large as the array
+        np.copyto(array[..., row : row + block, :], zero, where=~mask[..., band : band + 1, column_blocks])
