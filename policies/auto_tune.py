@@ -1,12 +1,16 @@
 """The resource that runs this task fastest."""
 
+from __future__ import annotations
+
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from dselect.policies.learning import LearningPolicy
 from dselect.selection import Request
-from dselect.timing.exploration import needs_calibration
-from dselect.timing.forecast import Forecast
-from dselect.timing.model import Call
+
+if TYPE_CHECKING:
+    from dselect.timing.forecast import Forecast
+    from dselect.timing.model import Call
 
 _by_seconds = attrgetter("seconds")
 
@@ -22,7 +26,7 @@ class AutoTunePolicy(LearningPolicy):
         call.forecasts = timed = forecasts = self._forecasts(call, request, request.candidates)
         if not call.family.is_calibrated:
             profile = call.family.profile_of
-            if untried := [each for each in forecasts if needs_calibration(profile(each))]:
+            if untried := [each for each in forecasts if profile(each).needs_calibration]:
                 call.reason = "every resource runs a new task twice, in turn"
                 return min(untried, key=lambda each: profile(each).tries)
             timed = [each for each in forecasts if each.is_timed]

@@ -1,15 +1,18 @@
 """The resource that gets the work done soonest: backlog, transfer and run time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from dselect.policies.learning import LearningPolicy
 from dselect.selection import Candidate, Outcome, Request
-from dselect.timing.exploration import is_small, needs_calibration
-from dselect.timing.forecast import Forecast
-from dselect.timing.model import Call
-from dselect.timing.schedule import Schedule
+
+if TYPE_CHECKING:
+    from dselect.timing.forecast import Forecast
+    from dselect.timing.model import Call
 
 _by_finish = attrgetter("finish_seconds")
 
@@ -22,6 +25,8 @@ class EarliestFinishPolicy(LearningPolicy):
     """
 
     def initialize_impl(self) -> None:
+        from dselect.timing.schedule import Schedule
+
         super().initialize_impl()
         self._schedule = Schedule(self.candidates, self.now)
 
@@ -75,7 +80,7 @@ class EarliestFinishPolicy(LearningPolicy):
         for each in sorted(untimed, key=lambda each: (each.candidate.in_flight, profile_of(each).tries)):
             # One with more workers than calibration needs, or with a broken timer, still helps in a burst.
             can_help = self._schedule.in_flight and not profile_of(each).last_run_failed
-            if (needs_calibration(profile_of(each)) or can_help) and is_small(call):
+            if (profile_of(each).needs_calibration or can_help) and self._explorer.is_small(call):
                 return each
         return None
 

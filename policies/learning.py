@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,12 +12,11 @@ from dselect.backend import BackendBase
 from dselect.policy import Deferred, PolicyBase, Runnable
 from dselect.roster import Capacity, Resources
 from dselect.selection import Candidate, Outcome, Report, Request
-from dselect.timing.exploration import Explorer
-from dselect.timing.forecast import Forecast, describe
-from dselect.timing.model import Call, Model
 
 if TYPE_CHECKING:
     from dselect.timing.archive import Archive
+    from dselect.timing.forecast import Forecast
+    from dselect.timing.model import Call
 
 # Looking up an enum member is slow enough to show in an empty task's round trip.
 _SUBMISSION, _COMPLETION = Report.SUBMISSION, Report.COMPLETION
@@ -57,6 +55,10 @@ class LearningPolicy(PolicyBase):
         )
 
     def initialize_impl(self) -> None:
+        # Imported on first use, so that `import dselect` stays quick.
+        from dselect.timing.exploration import Explorer
+        from dselect.timing.model import Model
+
         if self._store is not None:
             from dselect.timing.archive import Archive
 
@@ -71,7 +73,7 @@ class LearningPolicy(PolicyBase):
         if chosen is None:
             return None
         call.forecast = chosen
-        request.explanation = partial(describe, call.forecasts, chosen, call.reason)
+        request.explanation = call.explanation(chosen)
         return chosen.candidate
 
     def report_impl(self, report: Outcome) -> None:

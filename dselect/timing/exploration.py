@@ -4,13 +4,8 @@ from collections.abc import Callable, Sequence
 
 from dselect.timing.forecast import Basis, Forecast
 from dselect.timing.model import Call
-from dselect.timing.profile import Profile
+from dselect.timing.profile import MOST_UNTIMED_RUNS
 from dselect.timing.rota import Rota
-
-# One run to disregard and one to time.
-CALIBRATION_RUNS = 2
-# After this many runs in a row without a timing, a device is only looked at on the rota's schedule.
-MOST_UNTIMED_RUNS = 3
 
 # What a run is taken to waste, in calls, on a device that has never given a timing.
 _UNTIMED_REGRET = 10.0
@@ -31,25 +26,6 @@ _HARMLESS_SECONDS = 0.005
 Affordable = Callable[[Forecast, Forecast], bool]
 
 
-def needs_calibration(profile: Profile) -> bool:
-    """Whether the device lacks a timing, and the runs that it has been given will not bring one."""
-    return (
-        not profile.is_timed
-        and profile.in_flight + profile.has_run < CALIBRATION_RUNS
-        and profile.untimed_streak < MOST_UNTIMED_RUNS
-    )
-
-
-def is_small(call: Call) -> bool:
-    """Whether a device that turns out to be very slow would lose little time over this call."""
-    if min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS:
-        return True
-    size, recent = call.case.size, call.family.recent_sizes
-    if size is None or size <= 2 * min(recent, default=size):
-        return True
-    return len(recent) >= 3 and _is_at_most_median(call, times=1)
-
-
 def _is_at_most_median(call: Call, *, times: float) -> bool:
     size, recent = call.case.size, sorted(call.family.recent_sizes)
     return size is None or not recent or size <= times * recent[(len(recent) - 1) // 2]
@@ -63,6 +39,16 @@ class Explorer:
     def __init__(self, now: Callable[[], float], resample_seconds: float | None) -> None:
         self._now = now
         self._resample_seconds = resample_seconds
+
+    @staticmethod
+    def is_small(call: Call) -> bool:
+        """Whether a device that turns out to be very slow would lose little time over this call."""
+        if min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS:
+            return True
+        size, recent = call.case.size, call.family.recent_sizes
+        if size is None or size <= 2 * min(recent, default=size):
+            return True
+        return len(recent) >= 3 and _is_at_most_median(call, times=1)
 
     def pick_trial(
         self, call: Call, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable = _always

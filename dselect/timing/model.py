@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dselect.selection import Candidate, Outcome, Request
 from dselect.timing.case import Case
 from dselect.timing.family import Family, split_work
-from dselect.timing.forecast import Basis, Forecast
+from dselect.timing.forecast import Basis, Forecast, describe
 from dselect.timing.rota import Rota
 from dselect.timing.series import is_plausible
 
@@ -51,6 +52,9 @@ class Call:
         self.passed_over: Forecast | None = None  # In a trial, the resource that was expected to be best.
         self.recheck: Rota | None = None  # In a second look, the rota that asked for it.
         self.took_seconds: float | None = None
+
+    def explanation(self, chosen: Forecast) -> Callable[[], str]:
+        return partial(describe, self.forecasts, chosen, self.reason)
 
 
 class Model:
@@ -170,16 +174,13 @@ class Model:
 
 
 def _temper(call: Call, distant: Sequence[Forecast], forecasts: Sequence[Forecast]) -> None:
-    """Narrow wide guesses, taking each device to compare with the best as it does on sizes that it knows."""
+    """Spare a device the trial of a distant size, if it clearly loses to the best on sizes that it knows."""
     best = min((each for each in forecasts if each.is_timed), key=lambda each: each.run_seconds)
     reference = call.family.profile_of(best)
     for each in distant:
         if each is not best:
-            least, most = call.family.profile_of(each).time_over(reference, call.case)
-            seconds = min(each.seconds, most * best.run_seconds + each.transfer_seconds)
-            each.seconds = max(seconds, each.least_seconds)
-            floor = min(least * best.run_seconds, seconds) / _TEMPER_DOUBT
-            each.least_seconds = max(each.least_seconds, floor)
+            floor = call.family.profile_of(each).least_time_over(reference, call.case) * best.run_seconds
+            each.least_seconds = max(each.least_seconds, min(floor, each.seconds) / _TEMPER_DOUBT)
 
 
 def _judge_trial(call: Call, best: Forecast, seconds: float) -> None:

@@ -13,6 +13,11 @@ from dselect.timing.link import Link
 from dselect.timing.pace import Pace, Surprise
 from dselect.timing.series import Series
 
+# One run to disregard and one to time.
+CALIBRATION_RUNS = 2
+# After this many runs in a row without a timing, a device is only looked at on the rota's schedule.
+MOST_UNTIMED_RUNS = 3
+
 # A key's first timing on a device may include a build, so it counts for at most this many predictions.
 _FIRST_TIMING_LIMIT = 4.0
 # One that is further than this from its prediction is worth a second.
@@ -51,6 +56,12 @@ class Profile:
     def has_run(self) -> bool:
         return self._first_run is not None
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether the device lacks a timing, and the runs that it has been given will not bring one."""
+        is_short = not self.is_timed and self.in_flight + self.has_run < CALIBRATION_RUNS
+        return is_short and self.untimed_streak < MOST_UNTIMED_RUNS
+
     def predict(
         self, case: Case, doubt: float = 1.0, usual_size: float | None = None
     ) -> tuple[Basis, float, float]:
@@ -81,17 +92,13 @@ class Profile:
             seconds = size * self.level
         return Basis.SIMILAR_CALLS, seconds * pace, 0.0
 
-    def time_over(self, other: Profile, case: Case) -> tuple[float, float]:
-        """The least and the most that this device's time on a distant case should be, over `other`'s.
-
-        Both come from the nearest size that this device has run: the least counts only what grows with work.
-        """
+    def least_time_over(self, other: Profile, case: Case) -> float:
+        """This device's time over `other`'s on the nearest size that it has run, without its own overhead."""
         assert case.work is not None
         anchor = self.curve.nearest(case.work, case.cell)
-        expected, least, _ = other.curve.predict(anchor.work, cell_of(anchor.work))
-        seconds = anchor.series.seconds * self.pace.factor / other.pace.factor
-        growing = self.curve.growing_share(anchor) * anchor.series.doubt
-        return seconds * growing / expected, seconds / least if least else math.inf
+        own = anchor.series.seconds * anchor.series.doubt * self.curve.growing_share(anchor)
+        others, _, _ = other.curve.predict(anchor.work, cell_of(anchor.work))
+        return own * self.pace.factor / (others * other.pace.factor)
 
     def record(self, case: Case, seconds: float, planned_seconds: float) -> bool:
         """Take in a run time, and say whether earlier predictions are now far off."""
