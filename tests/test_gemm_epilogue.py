@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import dselect as ds
@@ -178,6 +178,24 @@ def test_each_operation_follows_numpy_through_nan_and_infinity(policy, dtype):
         submission = submit_on(policy, z, chosen_result)
         assert_close(submission.result(), expected)
         assert "was fused" in submission.explain(), choice
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=4)  # a build each
+@given(st.lists(expressions("f4"), min_size=12, max_size=12))
+def test_random_expressions_give_the_same_in_a_kernel(queue, candidates):
+    z = sample((M, N))
+    a, b = np.zeros((M, 1), "f4"), np.zeros((1, N), "f4")
+    epilogue = max(candidates, key=lambda each: fused_steps(each, z))
+    assume(fused_steps(epilogue, z))
+    result = gemm.run(queue, a, b, beta=1, c=z, epilogue=epilogue)
+    np.testing.assert_allclose(result, epilogue(z), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def fused_steps(epilogue, z):
+    try:
+        return len(trace(epilogue, z.shape, z.dtype).steps)
+    except NotFusable:
+        return 0
 
 
 def swiglu(scale, bias):

@@ -207,9 +207,10 @@ def twins(request, cl_device):
     if cl_device.partition_max_sub_devices < 2:
         pytest.skip("the device cannot be partitioned")
     cores = cl_device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
-    shared = cl.Context(cores) if request.param == "one context" else None
+    contexts = [cl.Context(cores)] * 2 if request.param == "one context" else [cl.Context([c]) for c in cores]
     profiling = cl.command_queue_properties.PROFILING_ENABLE
-    return [cl.CommandQueue(shared or cl.Context([core]), core, profiling) for core in cores]
+    # On Intel's runtime a queue does not keep its context alive, so this frame must.
+    yield [cl.CommandQueue(context, core, profiling) for context, core in zip(contexts, cores, strict=True)]
 
 
 def test_twin_devices_share_one_product(twins):
