@@ -1,6 +1,8 @@
 """The built-in back ends. `dselect.backends.dask` is the only public module here."""
 
 import sys
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -10,16 +12,27 @@ from dselect.backends.executor import ExecutorBackend, ProcessBackend, ThreadBac
 
 __all__: list[str] = []
 
+# Nobody can hold a resource of a module that has not been imported, so until then its back end is not loaded.
+_OPTIONAL: dict[str, Callable[[], BackendBase]] = {
+    "pyopencl": lambda: import_module("dselect.backends.opencl").OpenCLBackend(),
+    "dselect.backends.dask": lambda: import_module("dselect.backends.dask").DaskBackend(),
+}
+
 
 def built_in() -> list[BackendBase]:
     """A fresh set for one policy, the catch-all last."""
-    backends: list[BackendBase] = []
-    # Nobody can hold a resource of a library that has not been imported.
-    if "pyopencl" in sys.modules:
-        backends.append(import_module("dselect.backends.opencl").OpenCLBackend())
-    if "dselect.backends.dask" in sys.modules:
-        backends.append(import_module("dselect.backends.dask").DaskBackend())
-    return [*backends, ThreadBackend(), ProcessBackend(), ExecutorBackend(), DefaultBackend()]
+    optional = [make() for module, make in _OPTIONAL.items() if module in sys.modules]
+    return [*optional, ThreadBackend(), ProcessBackend(), ExecutorBackend(), DefaultBackend()]
+
+
+def shared() -> list[BackendBase]:
+    """One set for `Task.run`, which only asks a back end to `call`, and so starts none of its threads."""
+    return _shared(*(name in sys.modules for name in _OPTIONAL))
+
+
+@cache
+def _shared(*imported: bool) -> list[BackendBase]:
+    return built_in()
 
 
 def __getattr__(name: str) -> ModuleType:

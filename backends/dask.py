@@ -1,6 +1,5 @@
 """A Dask cluster's workers as resources: each one's CPU, and each of its OpenCL devices."""
 
-import inspect
 import threading
 import time
 from collections import deque
@@ -8,7 +7,6 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 try:
     import distributed
@@ -25,7 +23,8 @@ from dselect.backends import dask_worker
 from dselect.backends.dask_link import Link
 from dselect.backends.dask_parcel import RemoteTraceback, pack
 from dselect.backends.dask_worker import DeviceInfo
-from dselect.backends.remote import Ran, output_refusal
+from dselect.backends.executor import end_with, finish_launch
+from dselect.backends.remote import Portability, Ran, finish_with
 from dselect.errors import NoResourceError, warn
 from dselect.failures import log
 from dselect.job import Job
@@ -117,7 +116,7 @@ class DaskBackend(BackendBase):
     cancellable = True
 
     def __init__(self) -> None:
-        self._checked: WeakKeyDictionary[Task, dict[str, _Portability]] = WeakKeyDictionary()
+        self._portability = Portability(lambda function: pack(function, []))
 
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, DaskResource)
@@ -145,10 +144,7 @@ class DaskBackend(BackendBase):
     def refusal(
         self, resource: DaskResource, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
-        by_kind = self._checked.setdefault(task, {})
-        if resource.kind not in by_kind:
-            by_kind[resource.kind] = _Portability(task.implementations[resource.kind], resource.kind)
-        return by_kind[resource.kind].refusal(args, kwargs)
+        return self._portability.refusal(task, resource.kind, args, kwargs)
 
     def submit(self, resource: DaskResource, job: Job) -> None:
         if not job.is_launcher:
@@ -180,7 +176,7 @@ def _run_task(resource: DaskResource, job: Job) -> None:
     except BaseException as error:
         job.fail(error)
     else:
-        _finish(job, ran)
+        finish_with(job, ran)
 
 
 def _await_dask_future(resource: DaskResource, job: Job, future: distributed.Future) -> None:
@@ -189,49 +185,18 @@ def _await_dask_future(resource: DaskResource, job: Job, future: distributed.Fut
     except BaseException as error:
         job.fail(error)
     else:
-        job.finish(result, job.unqueued_seconds())
+        finish_launch(job, result)
 
 
 def _end_launch(job: Job, future: Future[Any]) -> None:
-    if future.cancelled():
-        job.cancel()
-    elif (error := future.exception()) is not None:
-        job.fail(error)
-    elif isinstance(future, _TimedFuture):
-        _finish(job, future.ran)
+    if isinstance(future, _TimedFuture):
+        end_with(job, lambda job, _: finish_with(job, future.ran), future)
     else:
-        job.finish(future.result(), job.unqueued_seconds())
-
-
-def _finish(job: Job, ran: Ran) -> None:
-    job.notes += ran.notes
-    job.finish(
-        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
-    )
+        end_with(job, finish_launch, future)
 
 
 class _TimedFuture(Future[Any]):
     ran: Ran
-
-
-class _Portability:
-    """What is worked out once about sending an implementation to a worker."""
-
-    def __init__(self, implementation: Callable[..., Any], kind: str) -> None:
-        self._pickling_refusal = None
-        try:
-            pack(implementation, [])
-        except Exception as error:
-            self._pickling_refusal = f"is another process, and the task cannot be pickled ({error})"
-        try:
-            names = list(inspect.signature(implementation).parameters)
-        except (TypeError, ValueError):  # Some built-in functions have no signature.
-            names = []
-        self._argument_names = names[1:] if kind == "opencl" else names
-
-    def refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        by_name = dict(zip(self._argument_names, args, strict=False)) | kwargs
-        return self._pickling_refusal or output_refusal(by_name)
 
 
 class _Lane:

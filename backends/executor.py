@@ -1,16 +1,15 @@
 """`concurrent.futures` executors: threads, processes, and any other."""
 
 import os
-import pickle
 import platform
 import sys
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from dselect.backend import HOST_PROCESSOR, BackendBase
-from dselect.backends.remote import Elsewhere, Ran, output_refusal, run_and_time
+from dselect.backends.remote import Elsewhere, Portability, finish_with, run_and_time
 from dselect.context import Scope
 from dselect.interrupts import shielded
 from dselect.job import Job
@@ -53,7 +52,7 @@ class ExecutorBackend(BackendBase):
     def _submit_task(self, executor: Executor, job: Job) -> None:
         scope = _TravellingScope(job.resource, executor, self)
         future = executor.submit(run_and_time, scope, job.implementation, job.args, job.kwargs)
-        future.add_done_callback(partial(_end_with, job, _finish_task))
+        future.add_done_callback(partial(end_with, job, finish_with))
 
 
 class ThreadBackend(ExecutorBackend):
@@ -70,12 +69,18 @@ class ThreadBackend(ExecutorBackend):
 
 
 class ProcessBackend(ExecutorBackend):
+    @cached_property
+    def _portability(self) -> Portability:
+        from multiprocessing.reduction import ForkingPickler
+
+        return Portability(ForkingPickler.dumps)
+
     def accepts(self, resource: Any) -> bool:
         process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
         return process is not None and isinstance(resource, process.ProcessPoolExecutor)
 
     def refusal(self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        return output_refusal(kwargs) or _pickling_refusal(task.implementations[self.kind])
+        return self._portability.refusal(task, self.kind, args, kwargs)
 
 
 @cache
@@ -95,32 +100,26 @@ class _TravellingScope(Scope):
         return Scope, (Elsewhere(),)
 
 
-def _launch(job: Job) -> None:
-    launched = job.run()
-    if isinstance(launched, Future):
-        shielded(launched.add_done_callback, partial(_end_with, job, _finish_launch))
-    else:
-        job.finish(launched)
-
-
-def _finish_launch(job: Job, result: Any) -> None:
-    job.finish(result, job.unqueued_seconds())
-
-
-def _finish_task(job: Job, ran: Ran) -> None:
-    job.notes += ran.notes
-    job.finish(
-        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
-    )
-
-
-def _end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) -> None:
+def end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) -> None:
+    """End `job` as `future` ended, through `finish` if it has a result."""
     if future.cancelled():
         job.cancel()
     elif (error := future.exception()) is not None:
         job.fail(error)
     else:
         finish(job, future.result())
+
+
+def finish_launch(job: Job, result: Any) -> None:
+    job.finish(result, job.unqueued_seconds())
+
+
+def _launch(job: Job) -> None:
+    launched = job.run()
+    if isinstance(launched, Future):
+        shielded(launched.add_done_callback, partial(end_with, job, finish_launch))
+    else:
+        job.finish(launched)
 
 
 def _end_if_never_run(job: Job, future: Future[None]) -> None:
@@ -130,15 +129,3 @@ def _end_if_never_run(job: Job, future: Future[None]) -> None:
             job.withdraw()
         elif (error := future.exception()) is not None:
             job.abandon(error)
-
-
-def _pickling_refusal(function: Callable[..., Any]) -> str | None:
-    if not hasattr(function, "__qualname__"):
-        return None  # An object may be costly to pickle; if it cannot be, the pool fails the task.
-    try:
-        pickle.dumps(function)
-    except Exception as error:
-        return (
-            f"is another process, and the task cannot be pickled ({error}): define it at a module's top level"
-        )
-    return None

@@ -1,11 +1,15 @@
 """What back ends share when a task runs in another process."""
 
+import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from dselect.context import Scope
+from dselect.job import Job
+from dselect.task import Task
 
 
 class Ran(NamedTuple):
@@ -39,7 +43,44 @@ def run_and_time(
     return Ran(result, seconds, scope.notes, scope.transfer_seconds, scope.transfer_bytes)
 
 
-def output_refusal(kwargs: Mapping[str, Any]) -> str | None:
-    if hasattr(kwargs.get("out"), "shape"):
-        return "is another process, which would write to a copy of out= (use the returned array instead)"
-    return None
+def finish_with(job: Job, ran: Ran) -> None:
+    job.notes += ran.notes
+    job.finish(
+        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
+    )
+
+
+class Portability:
+    """Says which calls cannot go to another process. What depends on the task alone is worked out once."""
+
+    def __init__(self, pickle: Callable[[Any], object]) -> None:
+        self._pickle = pickle
+        self._known: WeakKeyDictionary[Task, dict[str, tuple[str | None, list[str]]]] = WeakKeyDictionary()
+
+    def refusal(self, task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        by_kind = self._known.setdefault(task, {})
+        if kind not in by_kind:
+            function = task.implementations[kind]
+            by_kind[kind] = self._pickling_refusal(function), _parameters(function)[kind != "cpu" :]
+        pickling_refusal, parameters = by_kind[kind]
+        out = (dict(zip(parameters, args, strict=False)) | kwargs).get("out")
+        if any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,))):
+            return "is another process, which would write to a copy of out= (use the returned array instead)"
+        return pickling_refusal
+
+    def _pickling_refusal(self, function: Callable[..., Any]) -> str | None:
+        try:
+            self._pickle(function)
+        except Exception as error:
+            return (
+                f"is another process, and the task cannot be pickled ({error}): "
+                "use a top-level function that captures only plain data"
+            )
+        return None
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return []

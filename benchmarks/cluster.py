@@ -37,7 +37,9 @@ def main() -> None:
     print(describe_machine(), end="\n\n")
 
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
         Client(cluster) as client,
     ):
         workers = {name: each for name, each in dask.resources(client).items() if each.kind == "cpu"}

@@ -41,5 +41,6 @@ __all__ = [
 ]
 
 wiring.backends = backends.built_in
+wiring.shared_backends = backends.shared
 wiring.discover = discover
 wiring.health = Health

@@ -98,7 +98,7 @@ custom_backends: weakref.WeakValueDictionary[int, BackendBase] = weakref.WeakVal
 
 def backend_for(resource: Any) -> BackendBase:
     known = [reference() for reference in custom_backends.valuerefs()]
-    *specific, default = wiring.backends()
+    *specific, default = wiring.shared_backends()
     return next(
         (backend for backend in (*specific, *known) if backend and backend.accepts(resource)), default
     )

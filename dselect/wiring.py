@@ -27,5 +27,7 @@ class Health(Protocol):
 
 backends: Callable[[], list[BackendBase]]
 """Makes the built-in back ends. The last accepts anything."""
+shared_backends: Callable[[], list[BackendBase]]
+"""The same, made once, for calls outside any policy."""
 discover: Callable[[], Mapping[str, Any]]
 health: Callable[[], Health]

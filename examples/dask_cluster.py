@@ -18,7 +18,9 @@ def main() -> None:
     resident_weights = resident(weights)
 
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
         Client(cluster) as client,
         # Dynamic load uses every device. Earliest finish would learn to keep products this small at home.
         ds.DynamicLoadPolicy(ds.discover() | dask.resources(client)) as policy,

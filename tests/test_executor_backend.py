@@ -25,6 +25,10 @@ def chained_pid():
     return ds.Task("pid", cpu=os.getpid).run(ds.current_resource())
 
 
+def increment(out):
+    out += 1
+
+
 def die_unless_in(pid):
     return pid if os.getpid() == pid else os._exit(1)
 
@@ -87,14 +91,18 @@ def test_tasks_run_and_chain_in_another_process(processes):
 
 def test_what_cannot_cross_to_a_process_runs_here_or_is_refused(processes):
     out = np.zeros(2)
-    calls = [(ds.Task("add", cpu=np.add), (1, 2), {"out": out}), (ds.Task("local", cpu=lambda: 1), (), {})]
+    calls = [
+        (ds.Task("add", cpu=np.add), (1, 2), {"out": out}),
+        (ds.Task("increment", cpu=increment), (out,), {}),
+        (ds.Task("local", cpu=lambda: 1), (), {}),
+    ]
     with ThreadPoolExecutor(1) as threads:
-        for (task, args, kwargs), words in zip(calls, ("out=", "cannot be pickled"), strict=True):
+        for (task, args, kwargs), words in zip(calls, ("out=", "out=", "cannot be pickled"), strict=True):
             with ds.RoundRobinPolicy([processes]) as policy, pytest.raises(ds.NoResourceError, match=words):
                 policy.submit(task, *args, **kwargs)
             with ds.RoundRobinPolicy([processes, threads]) as policy:
                 assert policy.submit(task, *args, **kwargs).resource is threads
-    assert out.tolist() == [3, 3]
+    assert out.tolist() == [4, 4]
 
 
 def test_a_killed_pool_process_is_a_fault_that_retries_survive():
