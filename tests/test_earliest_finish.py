@@ -175,3 +175,15 @@ def test_runs_a_burst_with_cancellations_on_real_threads():
                 kept[number] = submission
         assert all(submission.result() == number * number for number, submission in kept.items())
         assert [each.wait_seconds for each in policy._forecast(square, (1,), {})] == [0, 0]
+
+
+def test_a_long_task_elsewhere_does_not_keep_work_from_the_fastest():
+    background = simulated_task("long", accepts=lambda device, size: None if device.name == "c" else "cannot")
+    with rig_of(per_unit(a=1e-3, b=2e-3, c=4e-3)) as rig:
+        rig.burst(SIZED, [10] * 100)
+        rig.simulator.place(rig.policy, background, 10**6)
+        chosen = []
+        for _ in range(300):
+            chosen.append(rig.simulator.place(rig.policy, SIZED, 10).resource.name)
+            rig.simulator.step()
+    assert chosen.count("a") > 0.95 * 300

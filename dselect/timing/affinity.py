@@ -5,7 +5,7 @@ keep all equally busy. These are the dual values of the linear program that boun
 """
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,8 +30,7 @@ _Kind = tuple[Family, Case, tuple[Candidate, ...]]
 
 class Affinity:
     def __init__(self, candidates: Sequence[Candidate]) -> None:
-        self.log_prices = [0.0] * len(candidates)
-        self.has_prices = False
+        self.log_prices: list[float] | None = None
         self._candidates = candidates
         self._recent: deque[tuple[_Kind, float]] = deque(maxlen=RECENT_CALLS)
         self._calls_to_pricing = FIRST_PRICING_CALLS
@@ -49,11 +48,11 @@ class Affinity:
 
     def _reprice(self) -> None:
         counts: Counter[_Kind] = Counter()
-        totals: Counter[_Kind] = Counter()
+        totals: defaultdict[_Kind, float] = defaultdict(float)
         for kind, seconds in self._recent:
             counts[kind] += 1
-            totals[kind] += seconds  # type: ignore[assignment]
-        heaviest = [kind for kind, _ in totals.most_common(HEAVIEST_CASES)]
+            totals[kind] += seconds
+        heaviest = sorted(totals, key=totals.__getitem__, reverse=True)[:HEAVIEST_CASES]
 
         # One column per processor, since siblings count as one queue.
         times = [[math.inf] * len(self._candidates) for _ in heaviest]
@@ -66,7 +65,6 @@ class Affinity:
                 workers[each.silicon] = each.concurrency
         prices = balancing_log_prices(np.array(times) / workers) - np.log(workers)
         self.log_prices = [float(prices[each.silicon]) for each in self._candidates]
-        self.has_prices = True
 
 
 def balancing_log_prices(seconds: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from dselect.timing.series import OUTLIERS_FOR_A_CHANGE, Series
 
+# Shorter runs are mostly thread wake-ups and launch overhead, which say little about a device's speed.
+_TELLING_SECONDS = 0.0005
 _LIMIT = 1e6
 
 
@@ -17,15 +19,22 @@ class Surprise(NamedTuple):
 class Pace:
     """A factor on all of a device's times, so that a few cases speak for those that have not run since."""
 
-    __slots__ = ("factor", "streak")
+    __slots__ = ("_streak", "factor")
 
     def __init__(self) -> None:
         self.factor = 1.0
-        self.streak: list[Surprise] = []  # Any timing that is no surprise clears it.
+        self._streak: list[Surprise] = []
+
+    def confirm(self, seconds: float) -> None:
+        """Note a run that took as long as expected."""
+        if seconds >= _TELLING_SECONDS:
+            self._streak.clear()
 
     def weigh(self, surprise: Surprise) -> bool:
         """Change, and say so, if different cases have been off the same way several times in a row."""
-        streak = self.streak
+        if surprise.expected_seconds * self.factor * max(surprise.ratio, 1.0) < _TELLING_SECONDS:
+            return False
+        streak = self._streak
         if streak and (surprise.ratio > 1) != (streak[0].ratio > 1):
             streak.clear()
         streak.append(surprise)

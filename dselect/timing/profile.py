@@ -113,7 +113,7 @@ class Profile:
             return self._record_new_case(case, seconds, planned_seconds)
 
         if not series.is_outlier(timing):
-            self.pace.streak.clear()
+            self.pace.confirm(seconds)
         # A second timing that is faster than the first says nothing about the device.
         elif series.is_settled or timing > series.seconds:
             surprise = Surprise(series, series.seconds, timing / series.seconds, weight=1.0)
@@ -167,7 +167,7 @@ class Profile:
         elif case.size is None:
             self.typical.add(series.seconds)
         if is_near and _agree(seconds, expected):
-            self.pace.streak.clear()
+            self.pace.confirm(seconds)
         # Calls differ and first timings run long, so these count for half.
         elif is_near and self.pace.weigh(
             Surprise(series, expected / self.pace.factor, seconds / expected, weight=0.5)

@@ -23,9 +23,12 @@ _SIBLING_HANDICAP = 1.1
 _LEAST_GRACE_SECONDS = 1e-9
 
 _by_seconds = attrgetter("seconds")
+_by_finish = attrgetter("finish_seconds")
 
 
 class Schedule:
+    """Its answers hold for the moment of the latest `add_backlogs`, which starts each decision."""
+
     def __init__(self, candidates: Sequence[Candidate], now: Callable[[], float]) -> None:
         self._clock = ReportClock(now)
         self._burst = Burst()
@@ -65,21 +68,21 @@ class Schedule:
         return candidate.in_flight < candidate.concurrency and candidate not in self._held
 
     def cheapest(self, forecasts: Sequence[Forecast]) -> Forecast:
-        if not self._burst.in_flight:
-            return min(forecasts, key=_by_seconds)
+        """The least of finish time plus a charge for using a resource that other work suits better."""
         if self._held:
             forecasts = self._one_per_processor(forecasts)
-        weight, prices = 0.0, self._affinity.log_prices
-        if self._affinity.has_prices:
-            backlog = sum([each.wait_seconds for each in forecasts]) / len(forecasts)
-            weight = self._burst.affinity_seconds(self._clock.seconds, backlog)
-        costs = [
-            each.wait_seconds
-            + each.seconds
-            + weight * (math.log(each.seconds) + prices[each.candidate.index])
-            for each in forecasts
-        ]
-        return forecasts[costs.index(min(costs))]
+        fastest = min(forecasts, key=_by_seconds)
+        if not fastest.wait_seconds:
+            return fastest
+        prices = self._affinity.log_prices
+        if prices is None:
+            return min(forecasts, key=_by_finish)
+        weight = self._burst.affinity_seconds(self._clock.seconds, fastest.wait_seconds)
+
+        def cost(each: Forecast) -> float:
+            return each.finish_seconds + weight * (math.log(each.seconds) + prices[each.candidate.index])
+
+        return min(forecasts, key=cost)
 
     def has_room(self, call: Call, forecast: Forecast) -> bool:
         """Whether enough is known to commit to `forecast` now."""
