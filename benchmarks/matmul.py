@@ -3,7 +3,6 @@
 python benchmarks/matmul.py [tiny] [plain] [special] [split]
 """
 
-import statistics
 import sys
 import time
 import timeit
@@ -62,27 +61,28 @@ def plain():
     )
     for m, n, k in [(560, 560, 560), (8192, 1, 4096), *shapes[:: len(shapes) // SHAPES]]:
         a, b = normal(m, k), normal(k, n)
-        seconds = mean_seconds({"numpy": partial(np.matmul, a, b), "ours": warm(partial(matmul, a, b))})
+        numpys = partial(np.matmul, a, b)
+        seconds = mean_seconds({"numpy": numpys, "ours": warm(partial(matmul, a, b)), "again": numpys})
         yield Figure(
             f"Warm matmul, {m} x {n} x {k}",
-            seconds["numpy"] / seconds["ours"],
+            (seconds["numpy"] + seconds["again"]) / 2 / seconds["ours"],
             at_least=0.95 if seconds["numpy"] > 1e-3 else None,
-            note=f"NumPy takes {seconds['numpy'] * 1e3:.2f} ms",
+            note=f"NumPy takes {seconds['numpy'] * 1e3:.2f} ms, and is "
+            f"{seconds['numpy'] / seconds['again']:.2f}x as fast as itself",
         )
 
 
-def mean_seconds(contestants, rounds=3, turn_seconds=0.15):
-    """Means within a turn, so that the policy's occasional looks at other devices are counted."""
-    means = {name: [] for name in contestants}
+def mean_seconds(contestants, rounds=24, turn_seconds=0.02):
+    """Means, so that the policy's looks at other devices count. Short turns share out the noise."""
+    seconds, calls = dict.fromkeys(contestants, 0.0), dict.fromkeys(contestants, 0)
     for _ in range(rounds):
         for name, call in contestants.items():
-            call()
-            calls, started = 0, time.perf_counter()
+            started = time.perf_counter()
             while (elapsed := time.perf_counter() - started) < turn_seconds:
                 call()
-                calls += 1
-            means[name].append(elapsed / calls)
-    return {name: statistics.median(values) for name, values in means.items()}
+                calls[name] += 1
+            seconds[name] += elapsed
+    return {name: seconds[name] / calls[name] for name in contestants}
 
 
 def special():

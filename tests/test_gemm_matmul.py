@@ -82,11 +82,19 @@ def test_numpy_runs_on_the_callers_thread(numpy_only):
 
 def test_a_policy_that_keeps_choosing_numpy_is_asked_less_often_but_still_asked(numpy_only, monkeypatch):
     monkeypatch.setattr(default_policy, "LONGEST_LEASE_SECONDS", 1e3)
+    monkeypatch.setattr(default_policy, "BUILD_LEASE_SECONDS", 0)
     out = np.empty_like(LARGE)
     for _ in range(50):
         assert matmul(LARGE, LARGE, out) is out
-    assert numpy_only.stats()["cpu"].completed == 4  # calls 1, 2, 11 and 44
+    assert numpy_only.stats()["cpu"].completed == 5  # calls 1, 2, 3, 12 and 45
     assert matmul(LARGE, LARGE, alpha=2)[0, 0] == 800  # a lease for the plain product drops no option
+
+
+def test_a_plain_product_that_settles_on_numpy_is_long_spared_further_trials(numpy_only, monkeypatch):
+    monkeypatch.setattr(default_policy, "BUILD_LEASE_SECONDS", 1e6)
+    for _ in range(20):
+        matmul(LARGE, LARGE)
+    assert numpy_only.stats()["cpu"].completed == 2
 
 
 def test_with_a_second_processor_the_default_policy_splits(monkeypatch):

@@ -93,7 +93,7 @@ def make_workload(args: argparse.Namespace) -> Workload:
 
     def normal(rows: int, columns: int, scale: float, transposed: bool) -> Array:
         shape = (args.batch,) * (args.batch > 1) + ((columns, rows) if transposed else (rows, columns))
-        array = (generator.standard_normal(shape, np.promote_types(dtype, "f4")) * scale).astype(dtype)
+        array: Array = (generator.standard_normal(shape, np.promote_types(dtype, "f4")) * scale).astype(dtype)
         return array.mT if transposed else array
 
     def blocks(rows: int, columns: int, live: float) -> tuple[Mask, Mask]:

@@ -221,9 +221,10 @@ def _coefficient(name: str, value: Any) -> complex:
         return value  # type: ignore[no-any-return]
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    for kind, convert in (numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex):
-        if isinstance(value, kind):
-            return convert(value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Complex):
+        return float(value) if isinstance(value, numbers.Real) else complex(value)
     raise TypeError(f"{name} is a {type(value).__name__}; pass one number, or scale by arrays in an epilogue")
 
 

@@ -30,6 +30,9 @@ T = TypeVar("T")
 LONGEST_LEASE_SECONDS = 0.2
 FIRST_LEASE_CALLS = 8
 LEASE_GROWTH = 4
+# On a CPU the kernel wins a plain product by little, and a first try may spend over a second on a build. If
+# the policy saw no promise in it at first, that try waits until it would cost a few percent of the time.
+BUILD_LEASE_SECONDS = 60.0
 # It must choose NumPy this many times in a row before a lease, which gives it room to try the other devices.
 CHOICES_BEFORE_LEASE = {True: 2, False: 4}  # by whether the product suits NumPy
 MAX_HISTORIES = 4096  # the oldest goes first, and its key merely asks the policy again
@@ -62,6 +65,7 @@ class _History:
     """Of one key. Threads may race on it, which at worst asks the policy early or late."""
 
     suits_numpy: bool  # as far as is known before measuring: plain, and in full precision
+    may_need_build: bool = True  # it has not run on a device, nor waited long enough to afford that
     numpy_choices: int = 0  # in a row
     leased_calls: int = 0  # left of the current lease
     next_lease_calls: int = FIRST_LEASE_CALLS
@@ -79,6 +83,7 @@ class DefaultPolicy(EarliestFinishPolicy):
             {name: self._cpu if isinstance(each, HostExecutor) else each for name, each in resources.items()}
         )
         self._host_silicon = next((c.silicon for c in self.candidates if c.resource is self._cpu), None)
+        self._is_one_processor = all(c.silicon == self._host_silicon for c in self.candidates)
 
     def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of `gemm(*args, **kwargs)`, of which `call` is the parsed form."""
@@ -92,15 +97,22 @@ class DefaultPolicy(EarliestFinishPolicy):
         result, resources = (
             split.run(self, call) if split.may_split(self, call) else self._run_whole(args, kwargs)
         )
-        chose_numpy = all(resource is self._cpu for resource in resources)
-        history.numpy_choices = history.numpy_choices + 1 if chose_numpy else 0
-        if history.numpy_choices >= CHOICES_BEFORE_LEASE[history.suits_numpy]:
-            most_calls = int(LONGEST_LEASE_SECONDS / (time.perf_counter() - started))
-            history.leased_calls = min(history.next_lease_calls, most_calls)
-            history.next_lease_calls = max(LEASE_GROWTH * history.leased_calls, FIRST_LEASE_CALLS)
-            if history.suits_numpy and call.is_plain:
-                self._remember(_plain_key(call.a, call.b), history)
+        if any(resource is not self._cpu for resource in resources):
+            history.numpy_choices, history.may_need_build = 0, False
+        else:
+            history.numpy_choices += 1
+            if history.numpy_choices >= CHOICES_BEFORE_LEASE[history.suits_numpy]:
+                self._grant_lease(history, call, time.perf_counter() - started)
         return result
+
+    def _grant_lease(self, history: _History, call: Call, call_seconds: float) -> None:
+        if history.may_need_build and history.suits_numpy and self._is_one_processor:
+            history.leased_calls, history.may_need_build = int(BUILD_LEASE_SECONDS / call_seconds), False
+        else:
+            history.leased_calls = min(history.next_lease_calls, int(LONGEST_LEASE_SECONDS / call_seconds))
+        history.next_lease_calls = max(LEASE_GROWTH * history.leased_calls, FIRST_LEASE_CALLS)
+        if history.suits_numpy and call.is_plain:
+            self._remember(_plain_key(call.a, call.b), history)
 
     def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         try:

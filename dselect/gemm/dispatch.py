@@ -51,7 +51,7 @@ def matmul(
     if policy is None and config is None and is_dense and type(mask_block) is int and mask_block > 0:
         is_plain = epilogue is None and type(alpha) is type(beta) is int and alpha == 1 and beta == 0
         if is_plain and take_plain_lease(a, b):
-            return np.matmul(a, b, out)
+            return np.matmul(a, b, out)  # type: ignore[arg-type, misc]  # leases are for arrays
         result = small.multiply(a, b, out, alpha, beta, c, epilogue)
         if result is not NotImplemented:
             return result

@@ -38,7 +38,7 @@ def products(call: Call, fused: Fused | None, result: Array) -> Iterator[Product
     for index in _batch_indices(batch, [b, *by_rows], one_by_one=any(mask.ndim > 2 for mask in masks)):
 
         def view(array: Array, index: tuple[Any, ...] = index) -> Array:
-            return array[index].reshape(-1, *array.shape[-2:])
+            return np.reshape(array[index], (-1, *array.shape[-2:]))
 
         product = Product(
             a=view(a),

@@ -12,6 +12,8 @@ from dselect.gemm.fused import Fused
 from dselect.gemm.residency import Resident
 from dselect.gemm.views import Array, Mask
 
+__all__ = ["ALL", "Array", "Mask", "Product"]
+
 ALL = slice(None)
 
 
@@ -109,4 +111,4 @@ class Product:
             return None
         row_blocks = np.arange(rows.start, rows.stop, block) // self.mask_block
         column_blocks = np.arange(columns.start, columns.stop, block) // self.mask_block
-        return mask[np.ix_(row_blocks, column_blocks)]
+        return mask.take(row_blocks, axis=0).take(column_blocks, axis=1)

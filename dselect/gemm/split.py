@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from functools import partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
@@ -78,8 +77,8 @@ def _multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig
     except BaseException as error:
         running = [submission for submission in submissions if not submission.cancel()]
         if isinstance(error, Exception):  # they still write to the caller's array
-            for submission in wait(running).done:
-                submission.exception()  # read, or the policy would log the same failure again
+            for submission in running:
+                submission.exception()  # waited for, and read, or the policy would log the same failure again
         raise
     return [submission.resource for submission in submissions]
 
