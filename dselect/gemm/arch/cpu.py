@@ -21,7 +21,10 @@ MOST_STREAM_ROWS = 192  # Beyond this, packing b has always repaid itself.
 MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
 SMALL_TILE_ROWS = 8
+SMALL_BLOCK_ROWS = 256
 MOST_DEPTH = 1024  # Products summed in a row. Rounding error grows with its root; BLAS uses about 400.
+# The C library maps a result this large afresh. Cores that share its rows then each zero the same huge pages.
+FRESH_RESULT_BYTES = 32 * 2**20
 MOST_SCRATCH_BYTES_PER_CORE = 8 * 2**20
 MOST_SCRATCH_BYTES = 192 * 2**20
 
@@ -33,10 +36,11 @@ MEMORY_BYTES_PER_CYCLE = 10
 STRIDED_BYTES_PER_CYCLE = 9  # Short pieces of many rows, which only software prefetches.
 
 # Costs in cycles.
-TILE_CYCLES = 50  # To start a tile, besides loading and storing its sums.
+TILE_CYCLES = 80  # To start a tile, besides loading and storing its sums.
+SMALL_TILE_CYCLES = 50
 UNIT_CYCLES = 300
 STREAM_START_BYTES = 256  # What each short row of b costs, beyond its own length.
-STREAM_FACTOR = 1.05  # Tiles of b that are read in place straddle cache lines.
+STREAM_FACTOR = 1.08  # Tiles of b that are read in place straddle cache lines.
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
@@ -111,7 +115,7 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
         for shape in shapes
         for form, tiles in _tiles(desc).items()
         for rows, columns in tiles
-        if _suits(shape, form, rows, columns)
+        if _suits(desc, shape, form, rows, columns)
         for layout in _blockings(
             desc, shape, form, rows, columns * (1 if form == "cpu_dot" else _lanes(desc))
         )
@@ -120,23 +124,23 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
 
 
 def _small_layouts(desc: GemmDesc) -> Iterator[Layout]:
+    small = desc.n <= MOST_SMALL_SIZE and desc.k <= (
+        MOST_DEPTH if desc.m <= MOST_SMALL_SIZE else MOST_SMALL_SIZE
+    )
     # It reads `a` an element at a time, which drivers do slowly for halves.
-    if (
-        max(desc.m, desc.n) <= MOST_SMALL_SIZE
-        and desc.k <= MOST_DEPTH
-        and desc.dtype.itemsize > 2
-        and not desc.mask_block
-    ):
+    if small and desc.dtype.itemsize > 2 and not desc.mask_block:
         lanes = min(_lanes(desc), max(4, 1 << (desc.n // (1 + desc.gated) - 1).bit_length()))
-        yield Layout("cpu_small", desc.m, desc.n, desc.k, SMALL_TILE_ROWS, lanes)
+        yield Layout("cpu_small", min(desc.m, SMALL_BLOCK_ROWS), desc.n, desc.k, SMALL_TILE_ROWS, lanes)
 
 
-def _suits(shape: _Shape, form: str, rows: int, columns: int) -> bool:
+def _suits(desc: GemmDesc, shape: _Shape, form: str, rows: int, columns: int) -> bool:
     if form == "cpu_stream":
         return not shape.b_transposed and shape.m <= (MOST_STREAM_ROWS if rows > 1 else 1)
     if form == "cpu_dot":
         return shape.n <= (MOST_DOT_COLUMNS if columns > 1 else 1)
-    return True
+    # A resident b is packed for one width of tile, so that must not change with the number of rows.
+    general = _tiles(desc)["cpu"][0]
+    return (rows, columns) == general or not desc.b_resident or shape.n < general[1] * _lanes(desc)
 
 
 def _blockings(desc: GemmDesc, shape: _Shape, form: str, tile_m: int, tile_n: int) -> Iterator[Layout]:
@@ -154,7 +158,8 @@ def _blockings(desc: GemmDesc, shape: _Shape, form: str, tile_m: int, tile_n: in
         if k > max(m, n) and parts * part_bytes <= _scratch_bytes(desc):
             cuts.append((1, 1, parts))
     for parts_m, parts_n, split_k in cuts[len(cuts) > 1 :]:
-        yield _blocking(desc, shape, form, tile_m, tile_n, parts_m, parts_n, split_k)
+        if form != "cpu_stream" or parts_m == 1:  # Its point is to read b from memory just once.
+            yield _blocking(desc, shape, form, tile_m, tile_n, parts_m, parts_n, split_k)
 
 
 def _blocking(
@@ -177,7 +182,9 @@ def _blocking(
     width = _piece(n, parts_n, step_n)
 
     if form == "cpu_stream":
-        block_k = 32 if tile_m == 1 else 128
+        # Rows that lie a large power of two apart share cache sets, and few of them fit.
+        rows_that_fit = hardware.l2_bytes // math.gcd(n * desc.dtype.itemsize, hardware.l2_bytes)
+        block_k = 64 if tile_m == 1 else min(128, max(32, rows_that_fit))
     elif form == "cpu_dot":
         block_k = cached // 2 // width
     elif desc.mask_block:  # Dead blocks shorten a pass, and a narrow panel is more often dead altogether.
@@ -246,9 +253,10 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
 
 
 def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
-    tiles = _ceil_div(desc.m, layout.tile_m) * _ceil_div(desc.n, layout.tile_n)
-    step = _step_cycles(layout.tile_m, 1) + 2 * layout.tile_n * desc.b_transposed
-    return tiles * (desc.k * step + TILE_CYCLES) * _ceil_div(desc.batch, desc.hardware.compute_units)
+    tiles = _ceil_div(layout.block_m, layout.tile_m) * _ceil_div(desc.n, layout.tile_n)
+    step = _step_cycles(layout.tile_m, 1) + 2 * layout.tile_n * desc.b_transposed  # Gathered lane by lane.
+    units = desc.batch * _ceil_div(desc.m, layout.block_m)
+    return tiles * (desc.k * step + SMALL_TILE_CYCLES) * _ceil_div(units, desc.hardware.compute_units)
 
 
 def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
@@ -277,6 +285,8 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
             packing += packing_cycles(columns * depth, shape.b_transposed != (form == "cpu_dot"))
     if layout.transposed:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
+    if columns < shape.n and shape.m * shape.n * item_bytes >= FRESH_RESULT_BYTES:
+        packing += rows * columns * item_bytes / MEMORY_BYTES_PER_CYCLE
     unit = max(multiplying, reading) + OVERLAP_LOSS * min(multiplying, reading) + packing + UNIT_CYCLES
 
     cores = desc.hardware.compute_units

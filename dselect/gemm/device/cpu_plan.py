@@ -87,8 +87,8 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     sides = 1 + problem.gated
     line = max(LINE_BYTES // problem.real_bytes, config.vector_width)
 
-    if config.kernel == "cpu_small":  # Its unit is a whole matrix.
-        config = replace(config, block_m=m, block_n=sides * n, block_k=k, split_k=1, panel_n=1)
+    if config.kernel == "cpu_small":  # It takes all of b at once.
+        config = replace(config, block_n=sides * n, block_k=k, split_k=1, panel_n=1)
 
     block_n = round_up(min(ceil_div(config.block_n, sides), n), config.tile_n)
     panel_n = min(round_up(ceil_div(config.panel_n, sides), config.tile_n) or block_n, block_n)

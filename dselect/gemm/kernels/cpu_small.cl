@@ -1,4 +1,4 @@
-// The form for a batch of small products, which take less time to multiply than to pack and block.
+// The form for a small b, as in a batch of small products, where packing and blocking cost more than they save.
 // It reads both operands in place, one tile of TILE_M rows and one vector at a time, and knows no masks.
 //
 // It stands in for cpu_gemm.cl, and follows cpu_vectors, cpu_plan and cpu_store.
@@ -23,17 +23,20 @@ INLINE void multiply_tile(const Plan *plan, const __global stored *a, const __gl
     EACH_ROW(i) store_reals(tile[i], sums + i * plan->sums_row);
 }
 
-OUTLINE void multiply_matrices(const Plan *plan, const __global stored *all_a, const __global stored *all_b,
-                               const Result *result, __global real *sums, Range batches EPILOGUE_PARAMS)
+// A unit is block_m rows of one matrix of the batch.
+OUTLINE void multiply_units(const Plan *plan, const __global stored *all_a, const __global stored *all_b,
+                            const Result *result, __global real *sums, Range units EPILOGUE_PARAMS)
 {
-    const long m = plan->m, n = plan->n;
-    ROLLED for (long batch = batches.begin; batch < batches.end; batch++) {
+    const long n = plan->n, last_batch = plan->units / plan->blocks_m - 1;
+    ROLLED for (long number = units.begin; number < units.end; number++) {
+        const long batch = plan->blocks_m == 1 ? number : number / plan->blocks_m;
+        const Range block = take((number - batch * plan->blocks_m) * plan->block_m, plan->block_m, plan->m);
         const __global stored *a = all_a + plan->a.offset + batch * plan->a.batch;
         const __global stored *b = all_b + plan->b.offset + batch * plan->b.batch;
         // A vector may hang over the edge of b while later matrices keep it inside the buffer.
-        const bool covered = (plan->units - 1 - batch) * plan->b.batch >= WIDTH;
-        ROLLED for (long top = 0; top < m; top += TILE_M) {
-            const Range rows = take(top, TILE_M, m);
+        const bool covered = (last_batch - batch) * plan->b.batch >= WIDTH;
+        ROLLED for (long top = block.begin; top < block.end; top += TILE_M) {
+            const Range rows = take(top, TILE_M, block.end);
             ROLLED for (long left = 0; left < n; left += WIDTH) {
                 const bool whole = plan->b.column == 1 && (covered || left + WIDTH <= n);
                 ROLLED for (int side = 0; side < SIDES; side++)
@@ -45,14 +48,14 @@ OUTLINE void multiply_matrices(const Plan *plan, const __global stored *all_a, c
     }
 }
 
-// The same arguments as in cpu_gemm.cl. A unit is one matrix of the batch.
+// The same arguments as in cpu_gemm.cl.
 KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a, const __global stored *b,
                      const __global uchar *a_mask, __global stored *out, const __global stored *c,
                      const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
     __global real *sums = own_scratch(&plan, scratch) + plan.strip_at;
-    Range batches;
-    while (draw_units(&plan, scratch, &batches))
-        multiply_matrices(&plan, a, b, &result, sums, batches EPILOGUE_ARGS);
+    Range units;
+    while (draw_units(&plan, scratch, &units))
+        multiply_units(&plan, a, b, &result, sums, units EPILOGUE_ARGS);
 }

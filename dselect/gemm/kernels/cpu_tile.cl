@@ -43,6 +43,13 @@ INLINE const __global packed *row_of_a(const Tile *tile, long i)
 #define COLUMNS_PER_REGISTER WIDTH
 #define TILE_WIDTH (TILE_N / WIDTH)
 
+// With few multiply-adds to a step, the loop's own instructions hold up a core that issues four a cycle.
+#if TILE_M * TILE_WIDTH <= 12
+#define STEPS_UNROLLED _Pragma("unroll 4")
+#else
+#define STEPS_UNROLLED ROLLED
+#endif
+
 INLINE void add_outer_product(vec sums[TILE_M][TILE_WIDTH], const __global real **a, long k,
                               const __global b_element *b, int height, int width)
 {
@@ -86,7 +93,7 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
                     prefetch_row(tile->earlier + rows_prefetched * tile->earlier_row);
                 rows_prefetched++;
             }
-            ROLLED for (int step = 0; step < LINE(real); step++, b += b_stride)
+            STEPS_UNROLLED for (int step = 0; step < LINE(real); step++, b += b_stride)
                 add_outer_product(sums, a, k + step, b, height, width);
         }
 #endif
