@@ -50,7 +50,7 @@ class EarliestFinishPolicy(LearningPolicy):
 
         free = [each for each in forecasts if schedule.is_free(each.candidate) and each.candidate in offered]
         if not call.family.is_calibrated:
-            if newcomer := self._newcomer(call, free):
+            if newcomer := self._newcomer(call, [each for each in forecasts if each.candidate in offered]):
                 return newcomer
             forecasts = [each for each in forecasts if each.seconds < math.inf]
             # With nothing to compare, any place is a gamble, and a timing that is on its way is worth a wait.
@@ -72,15 +72,21 @@ class EarliestFinishPolicy(LearningPolicy):
         second = min(free, key=_by_finish, default=None)
         return second if second and schedule.is_within_slack(second, best) else None
 
-    def _newcomer(self, call: Call, free: Sequence[Forecast]) -> Forecast | None:
-        """A free resource that lacks a timing, if this call is a safe one to give it."""
-        call.reason = "it is free, and has yet to be timed"
-        profile_of = call.family.profile_of
-        untimed = [each for each in free if not each.is_timed]
+    def _newcomer(self, call: Call, offered: Sequence[Forecast]) -> Forecast | None:
+        """A resource that lacks a timing, if this call is a safe one to give it."""
+        call.reason = "it has yet to be timed, and this call is small enough to find out with"
+        schedule, profile_of = self._schedule, call.family.profile_of
+        untimed = [each for each in offered if not each.is_timed]
         for each in sorted(untimed, key=lambda each: (each.candidate.in_flight, profile_of(each).tries)):
-            # One with more workers than calibration needs, or with a broken timer, still helps in a burst.
-            can_help = self._schedule.in_flight and not profile_of(each).last_run_failed
-            if (profile_of(each).needs_calibration or can_help) and self._explorer.is_small(call):
+            profile = profile_of(each)
+            if schedule.is_free(each.candidate):
+                # One with more workers than calibration needs, or with a broken timer, still helps a burst.
+                is_wanted = profile.needs_calibration or (schedule.in_flight and not profile.last_run_failed)
+            else:  # Other tasks may keep it busy for good.
+                is_wanted = (
+                    profile.needs_calibration and not profile.in_flight and schedule.is_within_horizon(each)
+                )
+            if is_wanted and self._explorer.is_small(call):
                 return each
         return None
 

@@ -187,3 +187,14 @@ def test_a_long_task_elsewhere_does_not_keep_work_from_the_fastest():
             chosen.append(rig.simulator.place(rig.policy, SIZED, 10).resource.name)
             rig.simulator.step()
     assert chosen.count("a") > 0.95 * 300
+
+
+def test_a_task_that_joins_a_burst_is_timed_on_busy_devices():
+    other = simulated_task("other")
+    times = {"a": {"x": 0.01, "y": 0.04}, "b": {"x": 0.01, "y": 0.01}}
+    with rig_of([SimulatedDevice(name, each.get) for name, each in times.items()]) as rig:
+        for count in range(1000):
+            rig.simulator.place(
+                rig.policy, *((other, "y") if count > 100 and count % 4 == 0 else (PLAIN, "x"))
+            )
+    assert rig.seconds < 1.04 * 5

@@ -129,7 +129,7 @@ def _spell_cell(work: tuple[float, ...]) -> str:
 def _restore_row(family: Family, profile: Profile, row: Timing) -> None:
     if row.key.startswith(_TRANSFER_NEAR):
         if len(row.work) == 1:
-            profile.record_transfer(row.work[0], row.seconds, runs=max(row.runs, 1))
+            profile.record_transfer(row.work[0], row.seconds, runs=max(row.runs, 2))
         return
     axes, work = split_work(row.work or None)
     if axes != family.axes:

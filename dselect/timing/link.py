@@ -7,10 +7,11 @@ from dselect.timing.fit import Work
 class Link:
     """Latency plus bytes over bandwidth, learned as a curve over the bytes."""
 
-    __slots__ = ("_curve", "_has_latency")
+    __slots__ = ("_curve", "_has_latency", "_is_provisional")
 
     def __init__(self) -> None:
         self._curve = Curve()
+        self._is_provisional = False
         self._has_latency = False  # Whether moving no bytes takes time too.
 
     def predict(self, nbytes: int) -> float:
@@ -23,6 +24,11 @@ class Link:
 
     def record(self, nbytes: float, seconds: float, *, runs: int = 1) -> None:
         work = _as_work(nbytes)
+        # The first transfer may include opening a connection, so it only stands in until the second.
+        is_first = runs == 1 and not self._curve
+        if self._is_provisional:
+            self._curve = Curve()
+        self._is_provisional = is_first
         self._has_latency |= nbytes <= 0
         self._curve.add(work, cell_of(work), seconds, runs=runs)
 

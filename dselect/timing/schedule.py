@@ -92,8 +92,11 @@ class Schedule:
         rounds = candidate.in_flight // candidate.concurrency
         if rounds <= 1:  # One task behind each running one hides the time that `submit` takes to wake.
             return True
-        is_proven = rounds <= call.family.profile_of(forecast).timings
-        return is_proven and forecast.wait_seconds <= self._burst.horizon_seconds(self._clock.seconds)
+        return rounds <= call.family.profile_of(forecast).timings and self.is_within_horizon(forecast)
+
+    def is_within_horizon(self, forecast: Forecast) -> bool:
+        horizon = self._burst.horizon_seconds(self._clock.seconds)
+        return forecast.wait_seconds <= horizon and forecast.candidate not in self._held
 
     def is_within_slack(self, second: Forecast, best: Forecast) -> bool:
         return second.finish_seconds - best.finish_seconds <= self._burst.slack_seconds(self._clock.seconds)
