@@ -254,9 +254,10 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
 
 def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
     tiles = _ceil_div(layout.block_m, layout.tile_m) * _ceil_div(desc.n, layout.tile_n)
-    step = _step_cycles(layout.tile_m, 1) + 2 * layout.tile_n * desc.b_transposed  # Gathered lane by lane.
+    tile = desc.k * _step_cycles(layout.tile_m, 1) + SMALL_TILE_CYCLES
+    copying = desc.k * desc.n * 2 if desc.b_transposed else 0  # An element at a time.
     units = desc.batch * _ceil_div(desc.m, layout.block_m)
-    return tiles * (desc.k * step + SMALL_TILE_CYCLES) * _ceil_div(units, desc.hardware.compute_units)
+    return (tiles * tile + copying) * _ceil_div(units, desc.hardware.compute_units)
 
 
 def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:

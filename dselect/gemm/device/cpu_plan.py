@@ -88,7 +88,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     line = max(LINE_BYTES // problem.real_bytes, config.vector_width)
 
     if config.kernel == "cpu_small":  # It takes all of b at once.
-        config = replace(config, block_n=sides * n, block_k=k, split_k=1, panel_n=1)
+        config = replace(config, block_n=sides * n, block_k=k, split_k=1, panel_n=0)
 
     block_n = round_up(min(ceil_div(config.block_n, sides), n), config.tile_n)
     panel_n = min(round_up(ceil_div(config.panel_n, sides), config.tile_n) or block_n, block_n)
@@ -112,8 +112,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     sums_row = round_up(sides * block_n, line) + line
     unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
     sums_wait = split_k == 1 and (k > block_k or problem.transposed)
-    in_place = problem.b_is_packed or config.kernel == "cpu_small"
-    strip_at = 0 if in_place else sides * panel_n * packed_row
+    strip_at = 0 if problem.b_is_packed else sides * panel_n * packed_row
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)

@@ -6,7 +6,7 @@
 //      strip   TILE_M rows                       stored here, with the epilogue, on the last pass
 //       tile   TILE_N columns                    in registers
 //
-// Three forms share these loops:
+// Three forms share these loops; a fourth, in cpu_small.cl, has its own.
 //   packed   the general one.
 //   STREAM   for few rows, which would not repay packing b. It reads b in place.
 //   DOT      for few columns. Its vectors run along k, through a in place and a transposed copy of b.
@@ -17,7 +17,7 @@
 // Units are numbered by batch, then block of columns, block of rows, and part of k.
 INLINE Unit find_unit(const Plan *plan, long number, __global real *shared, __global real *own)
 {
-    Unit unit = {.rows = {0, plan->m}, .columns = {0, plan->n}, .depth = {0, plan->k}, .sums = own + plan->sums_at};
+    Unit unit = {0, {0, plan->m}, {0, plan->n}, {0, plan->k}, own + plan->sums_at};
     if (plan->split_k > 1) {
         unit.sums = shared + LINE(real) + number * plan->unit_reals;
         unit.depth = take(number % plan->split_k * plan->unit_k, plan->unit_k, plan->k);
@@ -68,7 +68,7 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
                 continue;
             }
             if (a_mask.flags)
-                tile.live = a_mask.flags + block_of(a_mask, top) * a_mask.columns + block_of(a_mask, pass.begin);
+                tile.live = flag_at(a_mask, top, pass.begin);
         }
         strip = take(top, TILE_M, band.end);
         const long row = top - unit->rows.begin;
@@ -166,7 +166,7 @@ KERNEL void add_parts(Plan plan, __global real *scratch, __global stored *out, c
     Range band;
     ROLLED for (long top = unit.rows.begin; top < unit.rows.end; top = band.end) {
         band = take_within_block(mask, top, size(unit.rows), unit.rows.end);
-        store_masked(&plan, &result, mask, unit.sums + (top - unit.rows.begin) * plan.sums_row, unit.batch, band,
-                     unit.columns EPILOGUE_ARGS);
+        store_masked(&plan, &result, mask, unit.sums + (top - unit.rows.begin) * plan.sums_row, unit.batch,
+                     band, unit.columns EPILOGUE_ARGS);
     }
 }

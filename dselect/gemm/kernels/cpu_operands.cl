@@ -3,7 +3,7 @@
 typedef struct {
     const __global stored *a, *b;
     Mask a_mask, out_mask;
-    __global real *scratch;                 // this worker's share
+    __global real *scratch;                // this worker's share
     const __global stored *packed_source;  // what the packed panel is a copy of, if it may be wanted again
 } Operands;
 
@@ -82,19 +82,21 @@ INLINE Panel prepare_b(const Plan *plan, Operands *operands, const Unit *unit, R
 #else
 
 // Packs the tiles of a panel that the masks leave in use, neighbours together.
-INLINE void pack_panel(const Plan *plan, const Operands *operands, const Unit *unit, Range pass, Range columns,
-                       Panel panel)
+INLINE void pack_panel(const Plan *plan, const Operands *operands, const Unit *unit, Range pass,
+                       Range columns, Panel panel)
 {
     if (!any_live(operands->a_mask, unit->rows, pass))
         return;
     const Strides b = plan->b;
+    const Mask out_mask = operands->out_mask;
     ROLLED for (long left = columns.begin; left < columns.end; left += TILE_N) {
         Range run = {left, left};
-        while (left < columns.end && any_live(operands->out_mask, unit->rows, take(left, TILE_N, columns.end)))
+        while (left < columns.end && any_live(out_mask, unit->rows, take(left, TILE_N, columns.end)))
             left += TILE_N;
         run.end = min(left, columns.end);
         ROLLED for (int side = 0; side < SIDES && size(run); side++) {
-            const __global stored *from = operands->b + offset_in_b(plan, unit, pass.begin, side * plan->n + run.begin);
+            const long column = side * plan->n + run.begin;
+            const __global stored *from = operands->b + offset_in_b(plan, unit, pass.begin, column);
             __global packed *to = (__global packed *)panel.first + side * panel.side;
             to += (run.begin - columns.begin) / TILE_N * panel.tile;
 #if DOT
@@ -116,9 +118,9 @@ INLINE Panel prepare_b(const Plan *plan, Operands *operands, const Unit *unit, R
     const Panel panel = {copy, plan->packed_row, TILE_N * plan->packed_row, plan->panel_n * plan->packed_row};
 #else
     if (plan->b_tile) {
-        const __global real *rows = (const __global real *)operands->b + offset_in_b(plan, unit, pass.begin, 0);
-        const long tiles = (plan->n + TILE_N - 1) / TILE_N;
-        return (Panel){rows + columns.begin / TILE_N * plan->b_tile, TILE_N, plan->b_tile, tiles * plan->b_tile};
+        const long first = offset_in_b(plan, unit, pass.begin, 0) + columns.begin / TILE_N * plan->b_tile;
+        const long side = (plan->n + TILE_N - 1) / TILE_N * plan->b_tile;
+        return (Panel){(const __global real *)operands->b + first, TILE_N, plan->b_tile, side};
     }
     const Panel panel = {copy, TILE_N, TILE_N * size(pass), plan->panel_n * size(pass)};
 #endif

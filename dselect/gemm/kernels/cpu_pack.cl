@@ -47,7 +47,8 @@ INLINE void pack_by_rows(const __global stored *from, long row_stride, long colu
 }
 
 // For a block whose columns are contiguous. It needs at least WIDTH rows and a multiple of WIDTH columns.
-INLINE void pack_by_squares(const __global stored *from, long column_stride, long rows, long columns, Packed to)
+INLINE void pack_by_squares(const __global stored *from, long column_stride, long rows, long columns,
+                            Packed to)
 {
     ROLLED for (long column = 0; column < columns; column += WIDTH) {
         ROLLED for (long next_row = 0; next_row < rows; next_row += WIDTH) {
@@ -86,7 +87,7 @@ KERNEL void pack_whole(const __global stored *from, Strides strides, long rows, 
 {
     Range mine = take(get_global_id(0) * item_rows, item_rows, rows);
     long batch = get_global_id(1);
-    pack(from + strides.offset + batch * strides.batch + mine.begin * strides.row, strides.row, strides.column,
-         size(mine), columns, to + to_strides.offset + batch * to_strides.batch + mine.begin * to_strides.row,
-         to_strides.row, to_strides.column);
+    from += strides.offset + batch * strides.batch + mine.begin * strides.row;
+    to += to_strides.offset + batch * to_strides.batch + mine.begin * to_strides.row;
+    pack(from, strides.row, strides.column, size(mine), columns, to, to_strides.row, to_strides.column);
 }

@@ -48,6 +48,11 @@ typedef struct {
 // Rows and columns number under 2^31, and a division of 32 bits is the quicker.
 INLINE long block_of(Mask mask, long index) { return (uint)index / (uint)mask.block; }
 
+INLINE const __global uchar *flag_at(Mask mask, long row, long column)
+{
+    return mask.flags + block_of(mask, row) * mask.columns + block_of(mask, column);
+}
+
 // As take(), but stopping at the edge of a block.
 INLINE Range take_within_block(Mask mask, long begin, long length, long end)
 {
@@ -81,8 +86,8 @@ INLINE __global real *own_scratch(const Plan *plan, __global real *scratch)
     return scratch + plan->shared_reals + get_global_id(0) * plan->worker_reals;
 }
 
-// Takes the next units from the counter, so that a slow core does less. Each worker draws one ticket too many,
-// and whoever draws the very last winds the counter back to zero for the next launch.
+// Takes the next units from the counter, so that a slow core does less. Each worker draws one ticket too
+// many, and whoever draws the very last winds the counter back to zero for the next launch.
 INLINE bool draw_units(const Plan *plan, __global real *scratch, Range *units)
 {
     volatile __global uint *counter = (volatile __global uint *)scratch;

@@ -1,13 +1,36 @@
-// The form for a small b, as in a batch of small products, where packing and blocking cost more than they save.
-// It reads both operands in place, one tile of TILE_M rows and one vector at a time, and knows no masks.
+// The form for a small b, as in a batch of small products, where blocking would cost more than it saves.
+// It reads a in place whatever its strides, takes TILE_M rows and one vector at a time, and knows no masks.
 //
 // It stands in for cpu_gemm.cl, and follows cpu_vectors, cpu_plan and cpu_store.
 
 #define EACH_ROW(i) UNROLLED for (int i = 0; i < TILE_M; i++)
 
-// With `whole`, b is read in whole vectors, and the lanes past the product's edge are thrown away.
-INLINE void multiply_tile(const Plan *plan, const __global stored *a, const __global stored *b, long rows,
-                          long columns, bool whole, __global real *sums)
+// A matrix whose rows can be read in whole vectors.
+typedef struct {
+    const __global stored *first;
+    long row, side;
+} Readable;
+
+INLINE Readable prepare_b(const Plan *plan, const __global stored *b, long later_batches,
+                          __global stored *copy)
+{
+    const Strides strides = plan->b;
+    // A vector may hang over the edge of b while later matrices keep it inside the buffer.
+    if (strides.column == 1 && (plan->n % WIDTH == 0 || later_batches * strides.batch >= WIDTH))
+        return (Readable){b, strides.row, plan->n};
+    ROLLED for (long k = 0; k < plan->k; k++) {
+        ROLLED for (int side = 0; side < SIDES; side++) {
+            const __global stored *from = b + k * strides.row + side * plan->n * strides.column;
+            __global stored *to = copy + (k * SIDES + side) * plan->block_n;
+            ROLLED for (long j = 0; j < plan->n; j++)
+                store_one(load_one(from + j * strides.column), to + j);
+        }
+    }
+    return (Readable){copy, SIDES * plan->block_n, plan->block_n};
+}
+
+INLINE void multiply_tile(const Plan *plan, const __global stored *a, long rows, const __global stored *b,
+                          long b_row, __global real *sums)
 {
     const __global stored *a_rows[TILE_M];
     vec tile[TILE_M];
@@ -15,34 +38,32 @@ INLINE void multiply_tile(const Plan *plan, const __global stored *a, const __gl
         a_rows[i] = a + min((long)i, rows - 1) * plan->a.row;
         tile[i] = 0;
     }
-    const long a_column = plan->a.column, b_row = plan->b.row, b_column = plan->b.column;
+    const long a_column = plan->a.column, sums_row = plan->sums_row;
     ROLLED for (long k = plan->k, at = 0; k > 0; k--, at += a_column, b += b_row) {
-        const vec b_vector = whole ? load_all(b) : load_some(b, b_column, columns);
+        const vec b_vector = load_all(b);
         EACH_ROW(i) tile[i] += (vec)load_one(a_rows[i] + at) * b_vector;
     }
-    EACH_ROW(i) store_reals(tile[i], sums + i * plan->sums_row);
+    EACH_ROW(i) store_reals(tile[i], sums + i * sums_row);
 }
 
 // A unit is block_m rows of one matrix of the batch.
 OUTLINE void multiply_units(const Plan *plan, const __global stored *all_a, const __global stored *all_b,
-                            const Result *result, __global real *sums, Range units EPILOGUE_PARAMS)
+                            const Result *result, __global real *scratch, Range units EPILOGUE_PARAMS)
 {
-    const long n = plan->n, last_batch = plan->units / plan->blocks_m - 1;
+    const long n = plan->n, batches = plan->units / plan->blocks_m;
+    __global real *sums = scratch + plan->strip_at;
     ROLLED for (long number = units.begin; number < units.end; number++) {
         const long batch = plan->blocks_m == 1 ? number : number / plan->blocks_m;
         const Range block = take((number - batch * plan->blocks_m) * plan->block_m, plan->block_m, plan->m);
         const __global stored *a = all_a + plan->a.offset + batch * plan->a.batch;
-        const __global stored *b = all_b + plan->b.offset + batch * plan->b.batch;
-        // A vector may hang over the edge of b while later matrices keep it inside the buffer.
-        const bool covered = (last_batch - batch) * plan->b.batch >= WIDTH;
+        const Readable b = prepare_b(plan, all_b + plan->b.offset + batch * plan->b.batch,
+                                     batches - 1 - batch, (__global stored *)scratch);
         ROLLED for (long top = block.begin; top < block.end; top += TILE_M) {
             const Range rows = take(top, TILE_M, block.end);
-            ROLLED for (long left = 0; left < n; left += WIDTH) {
-                const bool whole = plan->b.column == 1 && (covered || left + WIDTH <= n);
-                ROLLED for (int side = 0; side < SIDES; side++)
-                    multiply_tile(plan, a + top * plan->a.row, b + (side * n + left) * plan->b.column,
-                                  size(rows), n - left, whole, sums + side * plan->block_n + left);
-            }
+            ROLLED for (int side = 0; side < SIDES; side++)
+                ROLLED for (long left = 0; left < n; left += WIDTH)
+                    multiply_tile(plan, a + top * plan->a.row, size(rows), b.first + side * b.side + left,
+                                  b.row, sums + side * plan->block_n + left);
             store_rows(plan, result, sums, batch, rows, (Range){0, n} EPILOGUE_ARGS);
         }
     }
@@ -54,8 +75,7 @@ KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a
                      const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
-    __global real *sums = own_scratch(&plan, scratch) + plan.strip_at;
     Range units;
     while (draw_units(&plan, scratch, &units))
-        multiply_units(&plan, a, b, &result, sums, units EPILOGUE_ARGS);
+        multiply_units(&plan, a, b, &result, own_scratch(&plan, scratch), units EPILOGUE_ARGS);
 }

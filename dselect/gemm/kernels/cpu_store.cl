@@ -24,10 +24,13 @@ INLINE void store_vector(Row row, long column, int count EPILOGUE_PARAMS)
     UNROLLED for (int side = 0; side < SIDES; side++) {
         // Rows of sums are padded, so this may read past `count`.
         z[side] = row.alpha * load_reals(row.sums + side * row.sums_side + column);
-        if (row.c)
-            z[side] += row.beta * load_some(row.c + side * row.c_side + column * row.c_column, row.c_column, count);
+        if (row.c) {
+            const __global stored *c = row.c + side * row.c_side + column * row.c_column;
+            z[side] += row.beta * load_some(c, row.c_column, count);
+        }
     }
-    store_some(epilogue(z[0], z[GATED], row.batch, row.row, column, count EPILOGUE_ARGS), row.out + column, count);
+    const vec value = epilogue(z[0], z[GATED], row.batch, row.row, column, count EPILOGUE_ARGS);
+    store_some(value, row.out + column, count);
 }
 
 INLINE __global stored *row_of_out(const Plan *plan, const Result *result, long batch, long row)

@@ -162,7 +162,8 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
     __global real *to = tile->sums;
     const long rows = tile->rows, earlier_row = tile->earlier_row, sums_row = tile->sums_row;
     EACH_ROW(i) if (i < rows) {
-        EACH_COLUMN(j) to[i * sums_row + j] = sum_lanes(sums[i][j]) + (earlier ? earlier[i * earlier_row + j] : 0);
+        EACH_COLUMN(j)
+            to[i * sums_row + j] = sum_lanes(sums[i][j]) + (earlier ? earlier[i * earlier_row + j] : 0);
     }
 }
 

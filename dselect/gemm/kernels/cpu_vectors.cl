@@ -4,7 +4,7 @@
 //   STORAGE_BITS    16, 32 or 64: the width of an element in the user's arrays
 //   WIDTH           lanes in one vector register
 //   TILE_M, TILE_N  rows and columns of the register tile
-//   STREAM, DOT     the form (see cpu_gemm.cl); both 0 for the packed form
+//   STREAM, DOT     the form (see cpu_gemm.cl); both 0 for the packed and the small form
 
 #define JOIN_(left, right) left##right
 #define JOIN(left, right) JOIN_(left, right)
