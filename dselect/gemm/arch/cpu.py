@@ -17,37 +17,53 @@ TILES = {
     32: {"cpu": ((6, 4), (8, 3), (8, 2)), "cpu_stream": ((8, 3), (1, 16)), "cpu_dot": ((4, 4), (8, 1))},
     16: {"cpu": ((6, 2), (4, 3)), "cpu_stream": ((6, 2), (1, 8)), "cpu_dot": ((2, 4), (8, 1))},
 }
-MOST_STREAM_ROWS = 192  # Beyond this, packing b has always repaid itself.
+SMALL_TILE_ROWS = 8  # Of one vector: enough sums to hide the latency of a multiply-add.
+SMALL_BLOCK_ROWS = 256
+
+# Past these sizes the packed form was always the faster, so the others are not considered.
+MOST_STREAM_ROWS = 192
 MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
-SMALL_TILE_ROWS = 8
-SMALL_BLOCK_ROWS = 256
-MOST_DEPTH = 1024  # Products summed in a row. Rounding error grows with its root; BLAS uses about 400.
+
+DEEP_PASS = 1024  # Products summed in a row. Rounding error grows with its root, so passes stop about here.
+MOST_SCRATCH_BYTES_PER_CORE = 8 * 2**20  # A larger unit saves under 1% of packing.
+MOST_SCRATCH_BYTES = 192 * 2**20
 # The C library maps a result this large afresh. Cores that share its rows then each zero the same huge pages.
 FRESH_RESULT_BYTES = 32 * 2**20
-MOST_SCRATCH_BYTES_PER_CORE = 8 * 2**20
-MOST_SCRATCH_BYTES = 192 * 2**20
 
-# What a core does in a cycle. Two multiply-adds and two loads is true of most since 2013.
+# What a core does. Two multiply-adds and two loads a cycle is true of most since 2013.
 ISSUE_WIDTH = 2
 MULTIPLY_ADD_LATENCY = 4
-OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
 MEMORY_BYTES_PER_CYCLE = 10
-STRIDED_BYTES_PER_CYCLE = 9  # Short pieces of many rows, which only software prefetches.
+PACKING_BYTES_PER_CYCLE = 8
+OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
+UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
 
-# Costs in cycles.
+# What the kernel costs.
 TILE_CYCLES = 80  # To start a tile, besides loading and storing its sums.
 SMALL_TILE_CYCLES = 50
 UNIT_CYCLES = 300
-STREAM_START_BYTES = 256  # What each short row of b costs, beyond its own length.
-STREAM_FACTOR = 1.08  # Tiles of b that are read in place straddle cache lines.
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
+STREAM_START_BYTES = 256  # Each short row of b costs as if it were this much longer.
+STREAM_FACTOR, DOT_FACTOR = 1.08, 1.6  # Vectors that are read in place straddle cache lines.
 # A tile other than the general one is another build, which takes a second. It must be clearly better.
-SPECIAL_TILE_CYCLES = 10_000
-SPECIAL_TILE_FACTOR = 1.02
-UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
+SPECIAL_TILE_FACTOR, SPECIAL_TILE_CYCLES = 1.02, 10_000
+
+
+class _Tile(NamedTuple):
+    form: str
+    m: int
+    n: int
+
+
+class _Parts(NamedTuple):
+    """How many pieces each axis is cut into."""
+
+    m: int = 1
+    n: int = 1
+    k: int = 1
 
 
 class _Shape(NamedTuple):
@@ -62,11 +78,10 @@ class _Shape(NamedTuple):
 
 
 def _shape(desc: GemmDesc, transposed: bool) -> _Shape:
-    if transposed:
-        return _Shape(
-            desc.n, desc.m, desc.k, desc.n > 1 and not desc.b_transposed, not desc.a_transposed, True
-        )
-    return _Shape(desc.m, desc.n, desc.k, desc.a_transposed, desc.b_transposed, False)
+    if not transposed:
+        return _Shape(desc.m, desc.n, desc.k, desc.a_transposed, desc.b_transposed, False)
+    a_transposed = desc.n > 1 and not desc.b_transposed  # One column of b is as good as a row.
+    return _Shape(desc.n, desc.m, desc.k, a_transposed, not desc.a_transposed, True)
 
 
 def _lanes(desc: GemmDesc) -> int:
@@ -84,9 +99,8 @@ def _packs_a(desc: GemmDesc, shape: _Shape, form: str) -> bool:
 def _scratch_bytes(desc: GemmDesc) -> int:
     """The most that all cores together should keep in waiting sums and packed copies of a."""
     operand_bytes = desc.batch * (desc.m + desc.n) * desc.k * desc.dtype.itemsize
-    return min(
-        operand_bytes // 2, MOST_SCRATCH_BYTES, MOST_SCRATCH_BYTES_PER_CORE * desc.hardware.compute_units
-    )
+    cores = desc.hardware.compute_units
+    return min(operand_bytes // 2, MOST_SCRATCH_BYTES, cores * MOST_SCRATCH_BYTES_PER_CORE)
 
 
 def _ceil_div(size: int, step: int) -> int:
@@ -111,111 +125,105 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
         if large_is_transposed or desc.n > desc.m > MOST_DOT_COLUMNS:
             shapes.append(_shape(desc, True))
     layouts = (
-        layout
+        _layout(desc, shape, tile, parts)
         for shape in shapes
-        for form, tiles in _tiles(desc).items()
-        for rows, columns in tiles
-        if _suits(desc, shape, form, rows, columns)
-        for layout in _blockings(
-            desc, shape, form, rows, columns * (1 if form == "cpu_dot" else _lanes(desc))
-        )
+        for tile in _suitable_tiles(desc, shape)
+        for parts in _partitions(desc, shape, tile)
     )
     return [*dict.fromkeys(layouts), *_small_layouts(desc)]
 
 
 def _small_layouts(desc: GemmDesc) -> Iterator[Layout]:
-    small = desc.n <= MOST_SMALL_SIZE and desc.k <= (
-        MOST_DEPTH if desc.m <= MOST_SMALL_SIZE else MOST_SMALL_SIZE
-    )
+    small = desc.n <= MOST_SMALL_SIZE and min(desc.m, desc.k) <= MOST_SMALL_SIZE and desc.k <= DEEP_PASS
     # It reads `a` an element at a time, which drivers do slowly for halves.
     if small and desc.dtype.itemsize > 2 and not desc.mask_block:
         lanes = min(_lanes(desc), max(4, 1 << (desc.n // (1 + desc.gated) - 1).bit_length()))
         yield Layout("cpu_small", min(desc.m, SMALL_BLOCK_ROWS), desc.n, desc.k, SMALL_TILE_ROWS, lanes)
 
 
-def _suits(desc: GemmDesc, shape: _Shape, form: str, rows: int, columns: int) -> bool:
-    if form == "cpu_stream":
-        return not shape.b_transposed and shape.m <= (MOST_STREAM_ROWS if rows > 1 else 1)
-    if form == "cpu_dot":
-        return shape.n <= (MOST_DOT_COLUMNS if columns > 1 else 1)
+def _suitable_tiles(desc: GemmDesc, shape: _Shape) -> Iterator[_Tile]:
+    tiles, lanes = _tiles(desc), _lanes(desc)
+    packed = [_Tile("cpu", rows, vectors * lanes) for rows, vectors in tiles["cpu"]]
     # A resident b is packed for one width of tile, so that must not change with the number of rows.
-    general = _tiles(desc)["cpu"][0]
-    return (rows, columns) == general or not desc.b_resident or shape.n < general[1] * _lanes(desc)
+    yield from packed[:1] if desc.b_resident and shape.n >= packed[0].n else packed
+    for rows, vectors in tiles["cpu_stream"]:
+        if shape.m <= (MOST_STREAM_ROWS if rows > 1 else 1) and not shape.b_transposed:
+            yield _Tile("cpu_stream", rows, vectors * lanes)
+    for rows, columns in tiles["cpu_dot"]:
+        if shape.n <= (MOST_DOT_COLUMNS if columns > 1 else 1):
+            yield _Tile("cpu_dot", rows, columns)
 
 
-def _blockings(desc: GemmDesc, shape: _Shape, form: str, tile_m: int, tile_n: int) -> Iterator[Layout]:
-    """Ways to share the product among the cores: by rows, by columns, by both, or along k."""
-    cores = desc.hardware.compute_units
-    m, n, k = shape[:3]
+def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
+    """Ways to give each core one unit, or four: by columns, along k, by rows, or by rows and columns."""
+    cores, (m, n, k) = desc.hardware.compute_units, shape[:3]
     least = cores // math.gcd(cores, desc.batch) if desc.batch < 8 * cores else 1
-    cuts = [(1, 1, 1)]
-    for parts in (least, 4 * least) if least > 1 else ():
-        across = min((p for p in range(1, math.isqrt(parts) + 1) if parts % p == 0), key=lambda p: parts // p)
-        cuts += [(parts, 1, 1), (1, parts, 1)]
-        if across > 1:
-            cuts.append((parts // across, across, 1) if m > n else (across, parts // across, 1))
-        part_bytes = desc.batch * (m + 16) * (n + 2 * tile_n + 32) * desc.accumulator_bytes  # With padding.
-        if k > max(m, n) and parts * part_bytes <= _scratch_bytes(desc):
-            cuts.append((1, 1, parts))
-    for parts_m, parts_n, split_k in cuts[len(cuts) > 1 :]:
-        if form != "cpu_stream" or parts_m == 1:  # Its point is to read b from memory just once.
-            yield _blocking(desc, shape, form, tile_m, tile_n, parts_m, parts_n, split_k)
+    if least == 1:
+        yield _Parts()
+        return
+    padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
+    for count in (least, 4 * least):
+        yield _Parts(n=count)
+        if k > max(m, n) and count * padded_sums_bytes <= _scratch_bytes(desc):
+            yield _Parts(k=count)
+        if tile.form != "cpu_stream":  # Its point is to read b from memory just once.
+            yield _Parts(m=count)
+            fewer = max(factor for factor in range(1, math.isqrt(count) + 1) if count % factor == 0)
+            yield _Parts(count // fewer, fewer) if m > n else _Parts(fewer, count // fewer)
 
 
-def _blocking(
-    desc: GemmDesc,
-    shape: _Shape,
-    form: str,
-    tile_m: int,
-    tile_n: int,
-    parts_m: int,
-    parts_n: int,
-    split_k: int,
-) -> Layout:
-    """Cache blocks for a product in so many parts, cut further if a part needs too much scratch."""
-    m, n, k = shape[:3]
-    hardware, real_bytes = desc.hardware, desc.accumulator_bytes
-    cached = hardware.l2_bytes // 2 // real_bytes  # The other half is for what passes through.
-    step_n = tile_n * (1 + desc.gated)
-    step_m = desc.mask_block if tile_m < desc.mask_block <= m // max(parts_m, 4) else tile_m
-    depth = _ceil_div(k, split_k)
-    width = _piece(n, parts_n, step_n)
+def _cached_reals(desc: GemmDesc) -> int:
+    """Half of L2. The other half is for what passes through."""
+    return desc.hardware.l2_bytes // 2 // desc.accumulator_bytes
 
-    if form == "cpu_stream":
+
+def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
+    cached, width, depth = _cached_reals(desc), _piece(shape.n, parts.n, tile.n), _ceil_div(shape.k, parts.k)
+    if tile.form == "cpu_stream":
         # Rows that lie a large power of two apart share cache sets, and few of them fit.
-        rows_that_fit = hardware.l2_bytes // math.gcd(n * desc.dtype.itemsize, hardware.l2_bytes)
-        block_k = 64 if tile_m == 1 else min(128, max(32, rows_that_fit))
-    elif form == "cpu_dot":
-        block_k = cached // 2 // width
+        l2_bytes = desc.hardware.l2_bytes
+        rows_that_fit = l2_bytes // math.gcd(shape.n * desc.dtype.itemsize, l2_bytes)
+        wanted = 64 if tile.m == 1 else min(128, max(32, rows_that_fit))
+    elif tile.form == "cpu_dot":
+        wanted = cached // 2 // width
     elif desc.mask_block:  # Dead blocks shorten a pass, and a narrow panel is more often dead altogether.
-        block_k = MOST_DEPTH
+        wanted = DEEP_PASS
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
-        block_k = min(max(math.isqrt(2 * cached), cached // width), MOST_DEPTH)
-    if 2 * depth <= 3 * block_k:
-        block_k = depth
-    block_k = _even(depth, block_k, desc.mask_block if 16 < desc.mask_block <= block_k else 16)
+        wanted = min(max(math.isqrt(2 * cached), cached // width), DEEP_PASS)
+    if depth <= 1.5 * wanted:  # After a single pass, no sums have to wait.
+        return depth
+    return _even(depth, wanted, desc.mask_block if 16 < desc.mask_block <= wanted else 16)
 
-    room = max(cached, _scratch_bytes(desc) // hardware.compute_units // real_bytes)
-    if form == "cpu_stream":
-        room = cached
-    sums_wait = depth > block_k or shape.transposed
-    packed_a = block_k if _packs_a(desc, shape, form) else 0
-    # An a that is read in place costs nothing to read again, so then it is the columns that give way.
-    narrowest = max(step_n, cached // block_k)
+
+def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout:
+    """Blocks for a product in so many parts, cut further while a part needs too much scratch."""
+    cores, streaming = desc.hardware.compute_units, tile.form == "cpu_stream"
+    block_k, cached = _block_k(desc, shape, tile, parts), _cached_reals(desc)
+    step_m = desc.mask_block if tile.m < desc.mask_block <= shape.m // max(parts.m, 4) else tile.m
+    step_n = tile.n * (1 + desc.gated)
+
+    room = cached if streaming else max(cached, _scratch_bytes(desc) // cores // desc.accumulator_bytes)
+    sums_wait = _ceil_div(shape.k, parts.k) > block_k or shape.transposed
+    packed_a = block_k if _packs_a(desc, shape, tile.form) else 0
+
+    def more(count: int, other_count: int) -> int:
+        """A few more if the other axis keeps the cores even; otherwise twice as many, which does."""
+        return count + _ceil_div(count, 8) if other_count % cores == 0 else 2 * count
+
+    parts_m, parts_n, _ = parts
     while True:
-        block_m, block_n = _piece(m, parts_m, step_m), _piece(n, parts_n, step_n)
-        if block_m * (packed_a + block_n * sums_wait) <= room:
+        block_m, block_n = _piece(shape.m, parts_m, step_m), _piece(shape.n, parts_n, step_n)
+        if block_m * (packed_a + block_n * sums_wait) <= room or (block_m, block_n) == (step_m, step_n):
             break
-        if sums_wait and block_n >= 2 * narrowest and (block_n > block_m or not packed_a):
-            parts_n += _ceil_div(parts_n, 8) if parts_m % hardware.compute_units == 0 else parts_n
-        elif block_m > step_m and (form != "cpu_stream" or block_n == step_n):
-            parts_m += _ceil_div(parts_m, 8) if parts_n % hardware.compute_units == 0 else parts_m
-        elif block_n > step_n:
-            parts_n *= 2
+        # Narrow units pack a again and again, unless it is read in place. Short ones always repack b.
+        can_narrow = sums_wait and block_n >= 2 * max(step_n, cached // block_k)
+        must_narrow = block_m == step_m or (streaming and block_n > step_n)
+        if must_narrow or (can_narrow and (block_n > block_m or not packed_a)):
+            parts_n = more(parts_n, parts_m)
         else:
-            break
-    panel_n = step_n if form == "cpu_stream" else _even(block_n, cached // block_k, step_n)
-    return Layout(form, block_m, block_n, block_k, tile_m, tile_n, split_k, panel_n, shape.transposed)
+            parts_m = more(parts_m, parts_n)
+    panel_n = step_n if streaming else _even(block_n, cached // block_k, step_n)
+    return Layout(tile.form, block_m, block_n, block_k, tile.m, tile.n, parts.k, panel_n, shape.transposed)
 
 
 def _step_cycles(rows: float, registers: float) -> float:
@@ -246,7 +254,7 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     # A dot tile ends by adding up the lanes of each sum.
     call = TILE_CYCLES + height * width * (4 if dot else 1.5)
     calls = (tall + short) * (wide + narrow) * _ceil_div(depth, layout.block_k)
-    steps = 1.6 * _ceil_div(depth, _lanes(desc)) if dot else depth  # Its loads straddle cache lines.
+    steps = DOT_FACTOR * _ceil_div(depth, _lanes(desc)) if dot else depth
     # A tile that is wider than a mask's blocks must be computed if any of them is live.
     straddling = math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
     return (step * steps + call * calls) * rows / band * straddling
@@ -269,14 +277,13 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     item_bytes = desc.dtype.itemsize
 
     def packing_cycles(elements: int, turned: bool) -> float:
-        per_element = (item_bytes + desc.accumulator_bytes / 2) / MEMORY_BYTES_PER_CYCLE
+        per_element = (item_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE
         return elements * (per_element + turned * TRANSPOSE_CYCLES_PER_VECTOR / _lanes(desc))
 
     multiplying = _multiply_cycles(desc, layout, rows, columns, depth)
     packing = packing_cycles(rows * depth, shape.a_transposed) if _packs_a(desc, shape, form) else 0.0
     if form == "cpu_stream":
-        speed = STRIDED_BYTES_PER_CYCLE if layout.tile_m > 1 else MEMORY_BYTES_PER_CYCLE
-        reading = (columns * item_bytes + STREAM_START_BYTES) * depth / speed
+        reading = (columns * item_bytes + STREAM_START_BYTES) * depth / MEMORY_BYTES_PER_CYCLE
         multiplying *= STREAM_FACTOR
     else:
         reading = rows * depth * item_bytes * _ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
@@ -302,7 +309,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     if (form, layout.tile_m) != ("cpu", _tiles(desc)["cpu"][0][0]):
         cycles = cycles * SPECIAL_TILE_FACTOR + SPECIAL_TILE_CYCLES
     _, bound = max((multiplying, "multiply-adds"), (reading, "memory traffic"), (packing, "packing"))
-    return LayoutInfo(layout, cycles, waves, (units - 1) % cores / cores + 1 / cores, bound)
+    return LayoutInfo(layout, cycles, waves, ((units - 1) % cores + 1) / cores, bound)
 
 
 def compare(a: LayoutInfo, b: LayoutInfo) -> bool:
