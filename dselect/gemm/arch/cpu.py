@@ -13,7 +13,7 @@ from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, LayoutInfo, Pipe
 
 # (rows, vectors), by the number of vector registers. Sums, one row of b and one element of a must fit.
 # The first packed tile is the general one. In the dot form the second number counts columns.
-TILES = {
+TILES: dict[int, dict[str, tuple[tuple[int, int], ...]]] = {
     32: {"cpu": ((6, 4), (8, 3), (8, 2)), "cpu_stream": ((8, 3), (1, 16)), "cpu_dot": ((4, 4), (8, 1))},
     16: {"cpu": ((6, 2), (4, 3)), "cpu_stream": ((6, 2), (1, 8)), "cpu_dot": ((2, 4), (8, 1))},
 }
@@ -36,6 +36,7 @@ ISSUE_WIDTH = 2
 MULTIPLY_ADD_LATENCY = 4
 MEMORY_BYTES_PER_CYCLE = 10
 PACKING_BYTES_PER_CYCLE = 8
+FULL_SPEED_CORES = 16  # More than about this many share the bandwidth. By reasoning: not measured.
 OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
 UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
 
@@ -274,10 +275,11 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     shape, form = _shape(desc, layout.transposed), layout.kernel
     rows, columns = min(layout.block_m, shape.m), min(layout.block_n, shape.n)
     depth = _ceil_div(shape.k, layout.split_k)
-    item_bytes = desc.dtype.itemsize
+    item_bytes, cores = desc.dtype.itemsize, desc.hardware.compute_units
+    crowding = max(1, cores / FULL_SPEED_CORES)
 
     def packing_cycles(elements: int, turned: bool) -> float:
-        per_element = (item_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE
+        per_element = (item_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE * crowding
         return elements * (per_element + turned * TRANSPOSE_CYCLES_PER_VECTOR / _lanes(desc))
 
     multiplying = _multiply_cycles(desc, layout, rows, columns, depth)
@@ -295,9 +297,9 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
     if columns < shape.n and shape.m * shape.n * item_bytes >= FRESH_RESULT_BYTES:
         packing += rows * columns * item_bytes / MEMORY_BYTES_PER_CYCLE
+    reading *= crowding
     unit = max(multiplying, reading) + OVERLAP_LOSS * min(multiplying, reading) + packing + UNIT_CYCLES
 
-    cores = desc.hardware.compute_units
     blocks = desc.batch * _ceil_div(shape.m, rows) * _ceil_div(shape.n, columns)
     units = blocks * layout.split_k
     waves = _ceil_div(units, cores)
