@@ -45,6 +45,8 @@ MORE_PROBLEMS = (
     (7680, 1, 2560, "float32"),
     (1, 4096, 4096, "float16"),
     (8192, 8192, 16, "float32"),
+    (8, 8, 4096, "float64"),
+    (1, 1, 4096, "float32"),
 )
 CLANG = shutil.which("clang-19")
 PTXAS = shutil.which("ptxas") or shutil.which("/usr/local/cuda/bin/ptxas")
@@ -120,7 +122,7 @@ def plans(arch: str, problems: tuple[tuple[int, int, int, str], ...]) -> list[tu
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--arch", nargs="+", default=ARCHITECTURES)
-    parser.add_argument("--all", action="store_true", help="three times as many problems")
+    parser.add_argument("--all", action="store_true", help="also skinny, tiny and deep problems")
     args = parser.parse_args()
     if missing := [arch for arch in args.arch if not can_compile(arch)]:
         sys.exit(f"no compiler for {', '.join(missing)}: install clang-19, libclc-19 and, for NVIDIA, ptxas")

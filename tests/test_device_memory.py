@@ -84,13 +84,20 @@ def test_slices_agree_with_numpy(queue, small_slices, batch, shared, kept):
 
 
 def test_a_processor_reads_a_reversed_view_in_place(queue):
-    if not workspace(queue).is_processor:
+    if not workspace(queue).works_in_host_memory:
         pytest.skip("needs a CPU device")
     view = normal((2, 9, 7))[:, ::-2, 1:]
     with Session(queue) as session:
         wrapped = session.read(view)
         first = wrapped.buffer.hostbuf.ctypes.data + wrapped.offset * view.itemsize
     assert (first, wrapped.strides) == (view.ctypes.data, (63, -14, 1))
+
+
+def test_a_driver_that_works_on_copies_fills_only_out(queue, monkeypatch):
+    monkeypatch.setattr(workspace(queue), "works_in_host_memory", False)
+    frame = np.zeros((1, 200, 205), "float32")
+    check(queue, replace(random_product(200, 200, 200), out=frame[..., :200]), None)
+    assert not frame[..., 200:].any()
 
 
 def test_a_finished_product_is_not_kept_alive(queue):
@@ -108,8 +115,8 @@ def test_a_context_is_let_go_once_its_queues_are(cl_device):
     check(queue, random_product(40, 40, 40), SMALL)
     check(queue, random_product(200, 200, 200), None)
     space = weakref.ref(workspace(queue))
-    for _ in range(KEPT_WITHOUT_A_QUEUE):
-        workspace(cl.CommandQueue(cl.Context([cl_device])))
+    for newer in [cl.Context([cl_device]) for _ in range(KEPT_WITHOUT_A_QUEUE)]:
+        workspace(cl.CommandQueue(newer))
     assert workspace(cl.CommandQueue(context)) is space()
     del queue
     gc.collect()

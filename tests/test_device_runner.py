@@ -12,7 +12,6 @@ from gpu_support import SMALL, assert_right, check, normal, product_of, random_p
 import dselect as ds
 from dselect.gemm import gemm, get_best_config, resident
 from dselect.gemm.device import gpu, panels, programs, runner
-from dselect.gemm.device.memory import Session
 from dselect.gemm.device.pool import BufferPool
 from dselect.gemm.device.workspace import workspace
 
@@ -22,7 +21,8 @@ STORED = replace(SMALL, split_k=2)
 @pytest.fixture
 def own_queue(cl_device):
     """On a new context, so that nothing is cached for it and nothing that a test does to it lasts."""
-    return cl.CommandQueue(cl.Context([cl_device]))
+    context = cl.Context([cl_device])
+    yield cl.CommandQueue(context)
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -108,23 +108,21 @@ def test_a_device_on_which_nothing_launches_is_faulty_and_can_recover(queue, mon
 
 @pytest.mark.parametrize("rows", [200, 20000], ids=["whole", "in slices"])
 def test_a_failed_event_is_a_device_fault(own_queue, monkeypatch, chosen, rows):
-    """The product's commands queue up behind a real event, which then fails."""
+    """The first kernel is made to wait for a real event, which fails while more commands queue up."""
+    gates, enqueue = [cl.UserEvent(own_queue.context)], cl.enqueue_nd_range_kernel
+
+    def enqueue_doomed(*args, wait_for):
+        event = enqueue(*args, wait_for=gates or wait_for)
+        if gates:
+            threading.Timer(0.05, gates.pop().set_status, [-1]).start()
+        return event
+
     product = random_product(rows, 200, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(cl, "enqueue_nd_range_kernel", enqueue_doomed)
+        with pytest.raises(ds.DeviceError, match="a command failed"):
+            runner.multiply(own_queue, product, chosen)
     check(own_queue, product, chosen)
-    gate = cl.UserEvent(own_queue.context)
-    barrier = cl.enqueue_barrier(own_queue, wait_for=[gate])
-    timers, copy = [threading.Timer(0.2, gate.set_status, [-1])], Session._copy
-
-    def copy_and_fail_soon(*args):
-        if timers:
-            timers.pop().start()
-        copy(*args)
-
-    monkeypatch.setattr(Session, "_copy", copy_and_fail_soon)
-    with pytest.raises(ds.DeviceError, match="a command failed"):
-        runner.multiply(own_queue, product, chosen)
-    assert barrier.command_execution_status < 0
-    check(cl.CommandQueue(own_queue.context), random_product(rows, 200, 8), chosen)
 
 
 def limit_allocations(monkeypatch, most_bytes):
@@ -185,7 +183,7 @@ def test_the_devices_own_largest_buffer_sets_the_panels(own_queue, ran, chosen):
 def test_eight_threads_on_a_cold_cache_build_each_program_once(own_queue, monkeypatch, chosen):
     built, build = [], programs._build
     monkeypatch.setattr(programs, "_build", lambda *args: built.append(args[1]) or build(*args))
-    start = threading.Barrier(8)
+    start = threading.Barrier(8, timeout=30)
 
     def work(index):
         queue = own_queue if index % 2 else cl.CommandQueue(own_queue.context)

@@ -171,7 +171,7 @@ def test_a_resident_operand_follows_each_calls_mask(queue):
 def test_the_kernels_reach_elements_past_32_bit_offsets(queue, monkeypatch):
     """The rows of `a` and `c` lie 2^31 elements apart, in memory that is mapped but barely touched."""
     gap = 2**31
-    if queue.device.max_mem_alloc_size < 2.1 * gap or not workspace(queue).is_processor:
+    if queue.device.max_mem_alloc_size < 2.1 * gap or not workspace(queue).works_in_host_memory:
         pytest.skip("needs a CPU device with buffers of over 4 GiB")
     rows = np.lib.stride_tricks.as_strided(np.zeros(gap + 8, "float16"), (1, 2, 8), (0, 2 * gap, 2))
     rows[...] = normal((1, 2, 8))

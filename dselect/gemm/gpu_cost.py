@@ -99,7 +99,7 @@ def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
         return data + {"single": 8 + data // 10, "direct": fragments + 16}.get(kernel, 22)
     if STAGES[kernel] < 2:
         return data + 10
-    addresses = 12 + layout.block_k * 7 // 16  # Paired local reads reach only so far from their base.
+    addresses = 12 + layout.block_k * 3 // 8  # Paired local reads reach only so far from their base.
     if kernel == "pipelined" and family == "cdna" and words == 1:
         return data + addresses + sums // 2  # Packed multiply-adds need their operands in aligned pairs.
     return data + addresses + data // (5 if family == "rdna" and words == 2 else 16)

@@ -91,16 +91,14 @@ class Session:
 
     def write(self, array: Array) -> DeviceArray:
         """Let kernels fill `array`, which has the result once the session ends."""
-        # A device that caches host memory would write back the gaps between rows, which are not ours.
-        wrapped = self._wrap(array, cl.mem_flags.READ_WRITE) if self.workspace.is_processor else None
-        if wrapped is None:
-            stand_in = self._stand_in(array)
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-            buffer = cl.Buffer(self.workspace.context, flags, hostbuf=stand_in)
-            wrapped = DeviceArray(buffer, 0, element_strides(stand_in))
-        # OpenCL vouches for wrapped memory only once it is read back. Onto itself, that copies nothing.
-        self._outputs.append((wrapped.buffer.hostbuf, wrapped.buffer))
-        return wrapped
+        # A driver that works on a copy would write back the gaps between rows, which are not ours.
+        if self.workspace.works_in_host_memory and (wrapped := self._wrap(array, cl.mem_flags.READ_WRITE)):
+            return wrapped
+        stand_in = self._stand_in(array)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        buffer = cl.Buffer(self.workspace.context, flags, hostbuf=stand_in)
+        self._outputs.append((stand_in, buffer))
+        return DeviceArray(buffer, 0, element_strides(stand_in))
 
     def scratch(self, nbytes: int) -> cl.Buffer:
         """A buffer from the pool, until the session ends."""

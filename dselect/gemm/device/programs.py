@@ -29,16 +29,16 @@ class _Built:
     kernels: threading.local = field(default_factory=threading.local)
 
 
-def kernel(queue: cl.CommandQueue, source: str, name: str, options: tuple[str, ...] = ()) -> cl.Kernel:
+def kernel(queue: cl.CommandQueue, source: str, name: str) -> cl.Kernel:
     """The calling thread's kernel `name` from `source`, built for the queue's device."""
     space = workspace(queue)
-    programs: dict[tuple[str, tuple[str, ...]], _Built] = space.attached.setdefault(__name__, {})
-    built = programs.get((source, options))
+    programs: dict[str, _Built] = space.attached.setdefault(__name__, {})
+    built = programs.get(source)
     if built is None:
         with _build_lock:
-            built = programs.get((source, options))
+            built = programs.get(source)
             if built is None:
-                built = programs[source, options] = _Built(_build(space, source, name, options))
+                built = programs[source] = _Built(_build(space, source, name))
                 if len(programs) > MOST_PROGRAMS:
                     del programs[next(iter(programs))]
     mine: dict[str, cl.Kernel] = vars(built.kernels)
@@ -47,8 +47,8 @@ def kernel(queue: cl.CommandQueue, source: str, name: str, options: tuple[str, .
     return mine[name]
 
 
-def _build(space: Workspace, source: str, name: str, options: tuple[str, ...]) -> cl.Program:
-    flags = ["-w", *options]  # PoCL prints a count of warnings on the user's terminal.
+def _build(space: Workspace, source: str, name: str) -> cl.Program:
+    flags = ["-w"]  # PoCL prints a count of warnings on the user's terminal.
     if space.device.platform.name == "Oclgrind":
         # The simulator lacks an intrinsic that LLVM leaves where it inlines a function returning a struct.
         flags.append("-Dalways_inline=noinline")

@@ -157,23 +157,28 @@ def _run(
     limit_bytes = space.largest_buffer_bytes - space.alignment_bytes
     if LAUNCHERS[config.kernel] is gpu:
         limit_bytes = min(limit_bytes, space.memory_bytes // GPU_BUFFERS)
-    for last_try in (False, True):
+    try:
         try:
-            return _run_within(queue, product, desc, config, limit_bytes)
+            _run_within(queue, product, desc, config, limit_bytes)
         except cl.Error as error:
-            name = space.device.name
             if not _is_out_of_memory(error):
-                raise LaunchError(f"{_summary(config)} does not launch on {name!r}: {error}") from error
-            if last_try:
-                size = f"{product.m} x {product.n} x {product.k}"
-                raise DeviceError(f"{name!r} has no memory left for a {size} product: {error}") from error
-        note("the device ran out of memory, so its cached buffers and resident operands were freed")
-        space.pool.clear()
-        space.attached.pop(cpu_memory.__name__, None)
-        release_memory(queue)
-        tried_bytes = min(limit_bytes, max(panels.buffer_bytes(panels.shape_of(product), desc, config)))
-        limit_bytes = min(limit_bytes, max(tried_bytes // 4, LEAST_PANEL_BYTES))
-    return None
+                raise
+            _free_memory(queue, space)
+            tried_bytes = min(limit_bytes, max(panels.buffer_bytes(panels.shape_of(product), desc, config)))
+            _run_within(queue, product, desc, config, max(tried_bytes // 4, LEAST_PANEL_BYTES))
+    except cl.Error as error:
+        name = space.device.name
+        if _is_out_of_memory(error):
+            size = f"{product.m} x {product.n} x {product.k}"
+            raise DeviceError(f"{name!r} has no memory left for a {size} product: {error}") from error
+        raise LaunchError(f"{_summary(config)} does not launch on {name!r}: {error}") from error
+
+
+def _free_memory(queue: cl.CommandQueue, space: Workspace) -> None:
+    note("the device ran out of memory, so its cached buffers and resident operands were freed")
+    space.pool.clear()
+    space.attached.pop(cpu_memory.__name__, None)
+    release_memory(queue)
 
 
 def _run_within(

@@ -4,12 +4,14 @@ Programs and buffers keep their context alive, so a plain cache would leak every
 Here each queue holds its workspace, and only the few newest workspaces outlive their queues.
 """
 
+import functools
 import mmap
 import threading
 import weakref
 from collections import deque
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from dselect.gemm.device.pool import BufferPool
@@ -28,9 +30,22 @@ class Workspace:
         self.largest_buffer_bytes: int = device.max_mem_alloc_size
         self.memory_bytes: int = device.global_mem_size
         self.alignment_bytes: int = min(device.mem_base_addr_align // 8, mmap.PAGESIZE)
-        self.is_processor = bool(device.type & cl.device_type.CPU)
         self.pool = BufferPool(context, device)
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
+
+    @functools.cached_property
+    def works_in_host_memory(self) -> bool:
+        """Whether commands write straight to wrapped host memory. OpenCL lets a driver work on a copy."""
+        if not self.device.type & cl.device_type.CPU:
+            return False
+        # As poorly aligned and as oddly sized as a wrapped array can be.
+        memory = np.zeros(4 * self.alignment_bytes, np.uint8)
+        start = (self.alignment_bytes - memory.ctypes.data) % (2 * self.alignment_bytes)
+        probe = memory[start : start + 6]
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
+        queue = cl.CommandQueue(self.context, self.device)
+        cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, probe.size).wait()
+        return bool(probe.all())
 
 
 _lock = threading.Lock()
@@ -44,7 +59,7 @@ def workspace(queue: cl.CommandQueue) -> Workspace:
     # A queue cannot be weakly referenced, but it does take attributes.
     found: Workspace | None = vars(queue).get("_dselect_workspace")
     if found is None:
-        context, device = queue.context, queue.device
+        context, device = _context_of(queue), queue.device
         key = (context.int_ptr, device.int_ptr)
         with _lock:
             found = _live.get(key)
@@ -53,3 +68,12 @@ def workspace(queue: cl.CommandQueue) -> Workspace:
                 _newest.append(found)
         vars(queue)["_dselect_workspace"] = found
     return found
+
+
+def _context_of(queue: cl.CommandQueue) -> cl.Context:
+    try:
+        return queue.context
+    except cl.LogicError as error:  # Intel's runtime does not let a queue keep its context alive.
+        raise ValueError(
+            "this queue's context has been released; keep the pyopencl.Context for as long as the queue"
+        ) from error

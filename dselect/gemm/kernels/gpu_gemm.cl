@@ -11,6 +11,13 @@ typedef struct {
 #define A_TILE (BLOCK_K * BLOCK_M)
 #define B_TILE (BLOCK_K * BLOCK_N)
 
+// Given all the steps of a deep tile at once, ptxas reads them all ahead, into three times the registers.
+#if UNROLL_LOOPS && STEPS > 16
+#define UNROLL_STEPS _Pragma("unroll 8")
+#else
+#define UNROLL_STEPS UNROLL
+#endif
+
 #if STAGES
 
 // ---- From global memory to local memory, by way of registers ----
@@ -64,7 +71,7 @@ INLINE void stash(__local Buffer *buffer, const Prefetched *prefetched)
 // All steps of a tile but the last, whose fragments are left in `fragments`.
 INLINE void start_tile(Sums *sums, Fragments *fragments, __local const Buffer *buffer)
 {
-    UNROLL for (int step = 1; step < STEPS; step++) {
+    UNROLL_STEPS for (int step = 1; step < STEPS; step++) {
         Fragments next;
         read_fragments(&next, TILES_IN(buffer), step);
         multiply(sums, fragments);
@@ -131,7 +138,7 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
 
 INLINE void multiply_tiles(Sums *sums, const Tiles tiles)
 {
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLL_STEPS for (int step = 0; step < STEPS; step++) {
         Fragments fragments;
         read_fragments(&fragments, tiles, step);
         multiply(sums, &fragments);
