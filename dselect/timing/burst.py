@@ -2,7 +2,7 @@
 
 # Nobody says when a burst will end, but one that has run for long will probably go on. So whatever risks an
 # uneven finish is allowed in proportion to the time so far, and costs a short burst as little as a long one.
-# These shares were chosen on simulated bursts of the DeepBench shapes; other devices were held out.
+# These shares were chosen on simulated bursts of the DeepBench shapes.
 HORIZON_SHARE = 0.05
 AFFINITY_SHARE = 0.7
 SLACK_SHARE = 0.1

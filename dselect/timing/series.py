@@ -9,9 +9,9 @@ LONGEST_SECONDS = 1e7
 # Two spikes in a row are common on a busy machine. Three are a change.
 OUTLIERS_FOR_A_CHANGE = 3
 
-# A timing is an outlier beyond this many mean deviations, and never within a quarter of the estimate.
+# A timing is an outlier beyond this many mean deviations, and never within a factor of 1.5 of the estimate.
 _OUTLIER_DEVIATIONS = 4.0
-_LEAST_TOLERANCE = math.log(1.25)
+_LEAST_TOLERANCE = math.log(1.5)
 # Steady timings are averaged over about four runs, to follow drift; scattered ones over up to fifty.
 _STEADY_WEIGHT = 0.25
 _SCATTERED_WEIGHT = 0.02
