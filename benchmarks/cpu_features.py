@@ -87,7 +87,8 @@ def memory(queue: cl.CommandQueue) -> Iterator[Figure]:
     for size, transposed in [(2048, False), (2048, True), (6476, False)]:
         a, b = matrix(size, size, transposed=transposed), matrix(size, size)
         out = np.empty((size, size), np.float32)
-        fresh = cl.CommandQueue(cl.Context([queue.device]))
+        context = cl.Context([queue.device])
+        fresh = cl.CommandQueue(context)
         tracemalloc.start()
         gemm.run(fresh, a, b, out)
         _, peak_bytes = tracemalloc.get_traced_memory()

@@ -20,6 +20,7 @@ from harness import Figure, interleaved, print_figures, print_table, read_rows
 from numpy.typing import NDArray
 
 from dselect.gemm import gemm, hardware, kernels
+from dselect.gemm.device import programs
 
 SQUARES = [(1024, 1024, 1024), (2048, 2048, 2048), (1000, 1000, 1000), (1537, 1531, 1543), (2047, 1025, 1999)]
 CLBLAST_MAX_GFLOP = 10  # It is too slow to wait for beyond this.
@@ -59,7 +60,7 @@ def peak_gflops(queue: cl.CommandQueue) -> float:
         + kernels.read("cpu_vectors.cl")
         + Path(__file__).with_name("cpu_peak.cl").read_text()
     )
-    peak = cl.Program(queue.context, source).build().peak
+    peak = programs.kernel(queue, source, "peak")
     out = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4 * width * limits.compute_units)
     arguments = (queue, (limits.compute_units,), (1,), out, np.float32(0.999), np.int32(steps))
     seconds = interleaved({"peak": lambda: peak(*arguments).wait()}, rounds=5)["peak"]

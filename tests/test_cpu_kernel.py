@@ -140,7 +140,8 @@ def test_a_one_core_sub_device_does_all_the_units(queue):
     if queue.device.partition_max_sub_devices < 2:
         pytest.skip("the device cannot be partitioned")
     core = queue.device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[0]
-    check_product(cl.CommandQueue(cl.Context([core]), device=core), GENERAL, 150, 140, 130)
+    context = cl.Context([core])
+    check_product(cl.CommandQueue(context, device=core), GENERAL, 150, 140, 130)
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
         wanted = DEEP_PASS
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
         wanted = min(max(math.isqrt(2 * cached), cached // width), DEEP_PASS)
-    if depth <= 1.5 * wanted:  # After a single pass, no sums have to wait.
+    if depth <= min(1.5 * wanted, DEEP_PASS):  # After a single pass, no sums have to wait.
         return depth
     return _even(depth, wanted, desc.mask_block if 16 < desc.mask_block <= wanted else 16)
 
