@@ -1,5 +1,10 @@
 // The store: turns finished sums into the result, while they are still in cache.
 
+// Whether every array that the epilogue reads has contiguous rows. It is only a hint.
+#ifndef EPILOGUE_CONTIGUOUS
+#define EPILOGUE_CONTIGUOUS 1
+#endif
+
 typedef struct {
     __global stored *out;
     const __global stored *c;  // null when beta is 0
@@ -58,10 +63,12 @@ INLINE void store_rows(const Plan *plan, const Result *result, const __global re
     };
     ROLLED for (; row.row < rows.end; row.row++, row.out += out_row, row.sums += sums_row) {
         long column = columns.begin;
-        ROLLED for (; column + WIDTH <= columns.end; column += WIDTH)
-            store_vector(row, column, WIDTH EPILOGUE_ARGS);
-        if (column < columns.end)
-            store_vector(row, column, columns.end - column EPILOGUE_ARGS);
+        // The usual case has a loop of its own, from which the compiler drops every test.
+        if (!row.c && EPILOGUE_CONTIGUOUS)
+            ROLLED for (; column + WIDTH <= columns.end; column += WIDTH)
+                store_vector(row, column, WIDTH EPILOGUE_ARGS);
+        ROLLED for (; column < columns.end; column += WIDTH)
+            store_vector(row, column, min(columns.end - column, (long)WIDTH) EPILOGUE_ARGS);
         if (row.c)
             row.c += c.row;
     }
