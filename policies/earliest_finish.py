@@ -48,7 +48,9 @@ class EarliestFinishPolicy(LearningPolicy):
             call.reason = "no other resource can run it"
             return forecasts[0]
 
-        free = [each for each in forecasts if schedule.is_free(each.candidate) and each.candidate in offered]
+        free = forecasts
+        if self._in_flight:
+            free = [each for each in free if schedule.is_free(each.candidate) and each.candidate in offered]
         if not call.family.is_calibrated:
             if newcomer := self._newcomer(call, [each for each in forecasts if each.candidate in offered]):
                 return newcomer
@@ -81,7 +83,7 @@ class EarliestFinishPolicy(LearningPolicy):
             profile = profile_of(each)
             if schedule.is_free(each.candidate):
                 # One with more workers than calibration needs, or with a broken timer, still helps a burst.
-                is_wanted = profile.needs_calibration or (schedule.in_flight and not profile.last_run_failed)
+                is_wanted = profile.needs_calibration or (self._in_flight and not profile.last_run_failed)
             else:  # Other tasks may keep it busy for good.
                 is_wanted = (
                     profile.needs_calibration and not profile.in_flight and schedule.is_within_horizon(each)
@@ -99,6 +101,7 @@ class EarliestFinishPolicy(LearningPolicy):
         super()._begin(call, report)
         self._schedule.begin(call, report.candidate, report.request.eligible)
 
-    def _end(self, call: Call, report: Outcome) -> None:
-        has_changed = self._model.end(call, report)
+    def _end(self, call: Call, report: Outcome) -> bool:
+        has_changed = super()._end(call, report)
         self._schedule.end(call, report.candidate, has_changed)
+        return has_changed

@@ -57,6 +57,7 @@ class LearningPolicy(PolicyBase):
     def initialize_impl(self) -> None:
         # Imported on first use, so that `import dselect` stays quick.
         from dselect.timing.exploration import Explorer
+        from dselect.timing.habit import Habit
         from dselect.timing.model import Model
 
         if self._store is not None:
@@ -65,16 +66,21 @@ class LearningPolicy(PolicyBase):
             self._archive = Archive(self._store, self.candidates)
         self._model = Model(len(self.candidates), self._archive)
         self._explorer = Explorer(self.now, self._resample_seconds)
+        self._habit = Habit()
+        self._in_flight = 0
 
     def try_select_impl(self, request: Request) -> Candidate | None:
         call: Call = request.memo or self._model.look_up(request)
         request.memo = call
-        chosen = self._choose(call, request)
-        if chosen is None:
+        is_alone = not self._in_flight and self._resample_seconds is None
+        if not (is_alone and self._habit.repeat(call, request.candidates)):
+            call.forecast = self._choose(call, request)
+            if is_alone and call.forecast is not None:
+                self._habit.form(call, request.candidates)
+        if call.forecast is None:
             return None
-        call.forecast = chosen
-        request.explanation = call.explanation(chosen)
-        return chosen.candidate
+        request.explanation = call.explanation(call.forecast)
+        return call.forecast.candidate
 
     def report_impl(self, report: Outcome) -> None:
         # COMPLETION carries the time too; TIME is declared so that only resources with a clock take part.
@@ -100,10 +106,16 @@ class LearningPolicy(PolicyBase):
             [call.forecast] = self._forecasts(call, request, [candidate])
         if call.forecast.seconds < math.inf:
             request.predicted_seconds = call.forecast.seconds
+        self._in_flight += 1
         self._model.begin(call, candidate.index)
 
-    def _end(self, call: Call, report: Outcome) -> None:
-        self._model.end(call, report)
+    def _end(self, call: Call, report: Outcome) -> bool:
+        """True if predictions for the resource have changed a lot."""
+        self._in_flight -= 1
+        has_changed = self._model.end(call, report)
+        if has_changed:
+            self._habit.drop()
+        return has_changed
 
     def _forecast(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Forecast]:
         """What this call would take on each resource that could run it now. It places nothing."""

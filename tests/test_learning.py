@@ -91,6 +91,15 @@ def test_leaves_a_device_that_slows_and_returns_when_it_recovers(policy_class, t
         assert share(run(400)[250:], "a") > 0.85
 
 
+def test_very_short_tasks_follow_a_change_as_quickly(policy_class):
+    with Rig(policy_class, devices(a=1e-5, b=3e-5)) as rig:
+        assert share(rig.repeat(200), "a") > 0.95
+        rig.devices["a"].seconds = 1e-4
+        assert share(rig.repeat(100)[4:], "b") > 0.95
+        rig.devices["a"].seconds = 1e-5
+        assert share(rig.repeat(300)[150:], "a") > 0.95
+
+
 def test_follows_a_gradual_drift(policy_class):
     with Rig(policy_class, devices(a=0.001, b=0.002)) as rig:
         for _ in range(150):

@@ -54,14 +54,15 @@ class Explorer:
         self, call: Call, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable = _always
     ) -> Forecast | None:
         """The rival to run `call` on instead of `best`, if any. It notes the reason on the call."""
+        if len(call.forecasts) == 1:
+            return None
         family, case = call.family, call.case
         if self._resample_seconds is not None:
             self._resample(call, self._resample_seconds)
         trial = self._promising(call, best, rivals, can_afford)
-        if trial is None and case.rota.calls:
-            trial = self._recheck(call, case.rota, best, rivals, can_afford)
-        if trial is None:
-            trial = self._recheck(call, family.rota, best, rivals, can_afford)
+        for rota in (case.rota, family.rota):
+            if trial is None and (rota.calls >= rota.next_recheck or rota.owed):
+                trial = self._recheck(call, rota, best, rivals, can_afford)
         if trial is not None:
             call.passed_over = best
         return trial
@@ -87,9 +88,10 @@ class Explorer:
         self, call: Call, rota: Rota, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable
     ) -> Forecast | None:
         family = call.family
-        is_time = rota.calls >= rota.next_recheck and family.rota.calls >= family.trusted_calls
-        if not is_time and not rota.owed:
-            return None
+        is_time = rota.calls >= rota.next_recheck
+        if is_time and family.rota.calls < family.trusted_calls:
+            is_time = False
+            rota.postpone()
         # For the task as a whole any call will do, so the look falls to a small one.
         if rota is family.rota and not _is_at_most_median(call, times=2):
             return None
@@ -107,6 +109,8 @@ class Explorer:
                 call.recheck = rota
                 call.reason = "it has not been timed lately, and may have become faster"
                 return rival
+        if is_time:
+            rota.postpone()
         return None
 
     def _resample(self, call: Call, period_seconds: float) -> None:

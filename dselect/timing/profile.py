@@ -26,6 +26,8 @@ _MOST_VARIANTS = 16
 _LEVEL_WEIGHT = 0.1
 # A steady case passes its time on to the curves this often, since that is the path of every call.
 _RUNS_PER_GENERALISATION = 8
+# Looking up an enum member is slow enough to show in an empty task's round trip.
+_SAME_CALLS = Basis.SAME_CALLS
 
 
 class Profile:
@@ -72,7 +74,7 @@ class Profile:
         pace = self.pace.factor
         if series := case.series.get(self):
             seconds = series.seconds * pace
-            return Basis.SAME_CALLS, seconds, seconds * series.doubt
+            return _SAME_CALLS, seconds, seconds * series.doubt
         if self.typical is None:
             return self._guess_from_first_run(case)
         if case.work is not None:

@@ -1,6 +1,7 @@
 """When a device that is not being used deserves another look."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 # In the long run, second looks cost this share of the time that the work itself takes.
@@ -13,6 +14,7 @@ RECHECK_SPACING_CALLS = 16
 
 # A look that wastes more calls' time than this waits longer than FIRST_RECHECK_CALLS even the first time.
 _CHEAP_REGRET = 10.0
+_SEARCH_SPACING_CALLS = 8
 _MOST_RECHECKS = 50
 
 
@@ -32,11 +34,11 @@ class Rota:
         self.next_recheck = FIRST_RECHECK_CALLS
         self.owed: frozenset[int] = frozenset()  # The devices to look at next, whatever the schedule says.
         self.sampled_at: float | None = None  # For `resample_seconds`.
-        self._visits: dict[int, _Visit] = {}
+        self._visits: defaultdict[int, _Visit] = defaultdict(_Visit)
 
     def count_call(self, device: int) -> None:
         self.calls += 1
-        self._visit(device).call = self.calls
+        self._visits[device].call = self.calls
         if device in self.owed:
             self.owed -= {device}
 
@@ -52,18 +54,16 @@ class Rota:
         return absence >= min(while_fresh, regret * rivals / RECHECK_BUDGET)
 
     def count_recheck(self, device: int) -> None:
-        visit = self._visit(device)
+        visit = self._visits[device]
         visit.rechecks = min(visit.rechecks + 1, _MOST_RECHECKS)
         self.next_recheck = self.calls + RECHECK_SPACING_CALLS
 
-    def note_change(self, device: int) -> None:
-        self._visit(device).rechecks = 0
+    def postpone(self) -> None:
+        """No look is due, so spare the next few calls the search for one."""
+        self.next_recheck = self.calls + _SEARCH_SPACING_CALLS
 
-    def _visit(self, device: int) -> _Visit:
-        visit = self._visits.get(device)
-        if visit is None:
-            visit = self._visits[device] = _Visit()
-        return visit
+    def note_change(self, device: int) -> None:
+        self._visits[device].rechecks = 0
 
 
 _NEVER = _Visit()

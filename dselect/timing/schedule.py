@@ -41,10 +41,6 @@ class Schedule:
         self._heard_at = [0.0] * len(candidates)
         self._held: set[Candidate] = set()  # Those whose processor a sibling is using.
 
-    @property
-    def in_flight(self) -> int:
-        return self._burst.in_flight
-
     def add_backlogs(self, forecasts: Sequence[Forecast]) -> None:
         """Bring the schedule up to now, and note in each forecast what the call would wait for."""
         self._held.clear()

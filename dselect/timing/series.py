@@ -29,13 +29,14 @@ class Series:
     The first timing may include compiling and cold caches, so it only stands in until the second.
     """
 
-    __slots__ = ("_deviation", "_outliers", "doubt", "runs", "seconds")
+    __slots__ = ("_deviation", "_outliers", "_tolerance", "doubt", "runs", "seconds")
 
     def __init__(self, seconds: float, *, runs: int = 1, doubt: float = 1.0) -> None:
         self.seconds = seconds
         self.runs = runs
         self.doubt = doubt  # The least fraction of `seconds` that the second timing may turn out to be.
         self._deviation = 0.0  # Mean absolute logarithm of timing over estimate.
+        self._tolerance = _LEAST_TOLERANCE
         self._outliers: tuple[float, ...] = ()
 
     @property
@@ -43,18 +44,19 @@ class Series:
         return self.runs > 1
 
     def is_outlier(self, seconds: float) -> bool:
-        return abs(math.log(seconds / self.seconds)) > self._tolerance()
+        return abs(math.log(seconds / self.seconds)) > self._tolerance
 
     def add(self, seconds: float) -> bool:
         """Take in a timing, and say whether the estimate jumped."""
         self.runs += 1
-        miss, tolerance = abs(math.log(seconds / self.seconds)), self._tolerance()
+        miss, tolerance = abs(math.log(seconds / self.seconds)), self._tolerance
         # Spikes only ever add time, so a lone trusted timing gives way to a faster one.
         if self.runs == 2 or (self.runs == 3 and miss > tolerance and seconds < self.seconds):
             self.jump_to(seconds)
             return miss > tolerance
 
         self._deviation += _DEVIATION_WEIGHT * (min(miss, 2 * tolerance) - self._deviation)
+        self._tolerance = max(_OUTLIER_DEVIATIONS * self._deviation, _LEAST_TOLERANCE)
         if miss <= tolerance:
             weight = max(_STEADY_WEIGHT * _LEAST_TOLERANCE / tolerance, _SCATTERED_WEIGHT, 1 / self.runs)
             self.seconds += weight * (seconds - self.seconds)
@@ -73,7 +75,3 @@ class Series:
         self.seconds = seconds
         self.doubt = 1.0
         self._outliers = ()
-
-    def _tolerance(self) -> float:
-        tolerance = _OUTLIER_DEVIATIONS * self._deviation
-        return tolerance if tolerance > _LEAST_TOLERANCE else _LEAST_TOLERANCE
