@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import math
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,8 +136,12 @@ def main() -> None:
         mean = statistics.geometric_mean(ratios(name))
         return Figure(f"Geometric mean over {name}", mean, at_least, note=f"{len(ratios(name))} shapes")
 
+    # A launch costs more than the whole of the smallest products, which `matmul` leaves to NumPy.
+    long = [s["ours"] / s["NumPy"] for shape, s in speeds.items() if shape.gflop / s["NumPy"] > 1e-3]
+    long_mean = statistics.geometric_mean(long or [math.nan])
     figures = [
         mean_over("NumPy", 0.95),
+        Figure("The same, where NumPy takes over 1 ms", long_mean, note=f"{len(long)} shapes"),
         Figure("Worst shape over NumPy", min(ratios("NumPy")), 0.8 if args.squares else None),
         *([mean_over("CLBlast", 8)] if ratios("CLBlast") else []),
         Figure("Our best", max(speed["ours"] for speed in speeds.values()), unit=" GFLOP/s"),

@@ -159,6 +159,9 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
 
 
 def _look_ahead(config: GemmConfig, block_k: int, a_row: int) -> int:
+    """How far ahead the register tile prefetches, in elements. The distances were measured on Zen 5."""
     if config.kernel == "cpu_stream":
-        return 2 * config.tile_n
-    return config.tile_m * a_row if block_k <= 1024 else 128
+        return 2 * config.tile_n  # Along the rows of b.
+    if config.kernel == "cpu_dot" and block_k > 1024:
+        return 128  # Along the rows of a, as the next strip is too far off to stay in cache.
+    return config.tile_m * a_row  # The next strip.

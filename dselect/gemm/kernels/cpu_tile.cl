@@ -151,7 +151,9 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
     FOR_LIVE(stretch, tile) {
         long k = stretch.begin;
         ROLLED for (; k + WIDTH <= stretch.end; k += WIDTH) {
+#if TILE_N > 1  // with one column the loads run far enough ahead by themselves
             EACH_ROW(i) prefetch_l1(a[i] + look_ahead + k);
+#endif
             add_dot_products(sums, a, b, k, WIDTH, height, width);
         }
         if (k < stretch.end)
