@@ -39,6 +39,7 @@ PACKING_BYTES_PER_CYCLE = 8
 FULL_SPEED_CORES = 16  # More than about this many share the bandwidth. By reasoning: not measured.
 OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
 UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
+UNEVEN_MASKS = 0.2  # The same where a mask leaves some units far more to do than others.
 
 # What the kernel costs.
 TILE_CYCLES = 80  # To start a tile, besides loading and storing its sums.
@@ -202,6 +203,10 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
     block_k, cached = _block_k(desc, shape, tile, parts), _cached_reals(desc)
     step_m = desc.mask_block if tile.m < desc.mask_block <= shape.m // max(parts.m, 4) else tile.m
     step_n = tile.n * (1 + desc.gated)
+    # Cut where a mask's blocks end, a panel is more often dead altogether.
+    widest = 0 if streaming else min(cached // block_k, shape.n // parts.n)
+    if 0 < desc.mask_block <= widest and desc.mask_block % tile.n == 0:
+        step_n = desc.mask_block * (1 + desc.gated)
 
     room = cached if streaming else max(cached, _scratch_bytes(desc) // cores // desc.accumulator_bytes)
     sums_wait = _ceil_div(shape.k, parts.k) > block_k or shape.transposed
@@ -305,7 +310,9 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     waves = _ceil_div(units, cores)
     # Blocks at the edges are smaller, and the cores that draw them get on to the next sooner.
     filled = desc.batch * layout.split_k * shape.m * shape.n / (rows * columns)
-    cycles = unit * max(1, waves - (units - filled) / cores) * (1 + UNEVEN_CORES / waves * (cores > 1))
+    cycles = unit * max(1, waves - (units - filled) / cores)
+    if cores > 1:
+        cycles *= 1 + (UNEVEN_MASKS if desc.mask_block else UNEVEN_CORES) / waves
     if layout.split_k > 1:
         cycles += LAUNCH_CYCLES + layout.split_k * rows * columns / 4
     if (form, layout.tile_m) != ("cpu", _tiles(desc)["cpu"][0][0]):
