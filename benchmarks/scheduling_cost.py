@@ -4,20 +4,25 @@ The figure is a task's whole way through the policy and the simulator, with noth
 """
 
 import random
+import statistics
 import time
+from contextlib import contextmanager
 
 from harness import Figure, describe_machine, print_figures
 
 import dselect as ds
 from dselect.testing import SimulatedDevice, Simulator
 
-CALLS = 3000
-ROUNDS = 3
-PLAIN = ds.Task("plain").extend(simulated=lambda device, size: None)
-SIZED = ds.Task("sized", work=lambda size: size).extend(simulated=lambda device, size: None)
+WARM_UP_CALLS = 3000
+TURN_CALLS = 300
+TURNS = 11
+PLAIN = ds.Task("no work").extend(simulated=lambda device, size: None)
+SIZED = ds.Task("work", work=lambda size: size).extend(simulated=lambda device, size: None)
 
 
-def seconds_per_task(policy_class, task, resources: int, keys: int, *, in_burst: bool) -> float:
+@contextmanager
+def warmed_up(policy_class, task, resources: int, keys: int):
+    """Gives a function that runs one turn and returns the processor time per task."""
     devices = [
         SimulatedDevice(f"device{index}", lambda size, index=index: (1e-3 + size * 1e-8) * (1 + index / 8))
         for index in range(resources)
@@ -26,34 +31,35 @@ def seconds_per_task(policy_class, task, resources: int, keys: int, *, in_burst:
     with policy_class(simulator.resources, backend=simulator) as policy, simulator:
 
         def run(sizes):
-            start = time.perf_counter()
+            start = time.thread_time()
             for size in sizes:
                 simulator.place(policy, task, size)
-                if not in_burst:
+                if policy_class is ds.AutoTunePolicy:  # One task at a time; earliest finish gets a burst.
                     simulator.step()
-            return (time.perf_counter() - start) / len(sizes)
+            return (time.thread_time() - start) / len(sizes)
 
         sizes = rng.sample(range(2, 200_000), keys)
-        run(sizes + rng.choices(sizes, k=CALLS))
-        return min(run(rng.choices(sizes, k=CALLS // ROUNDS)) for _ in range(ROUNDS))
+        run(sizes + rng.choices(sizes, k=WARM_UP_CALLS))
+        yield lambda: run(rng.choices(sizes, k=TURN_CALLS))
 
 
-def growth(measure: str, few: float, many: float, at_most: float) -> Figure:
-    return Figure(measure, many / few, at_most=at_most, note=f"{few * 1e6:.0f} us to {many * 1e6:.0f} us")
+def growth(measure: str, few, many, at_most: float) -> Figure:
+    with few as run_few, many as run_many:
+        turns = [(run_few(), run_many()) for _ in range(TURNS)]
+    before, after = (statistics.median(each) * 1e6 for each in zip(*turns, strict=True))
+    return Figure(measure, after / before, at_most=at_most, note=f"{before:.0f} us to {after:.0f} us")
 
 
 def main():
     print(describe_machine())
     figures = []
-    for policy_class, in_burst in (ds.AutoTunePolicy, False), (ds.EarliestFinishPolicy, True):
+    for policy_class in ds.AutoTunePolicy, ds.EarliestFinishPolicy:
         name = policy_class.__name__
-        few, many = (seconds_per_task(policy_class, SIZED, n, 100, in_burst=in_burst) for n in (4, 64))
-        figures.append(growth(f"{name}, 4 to 64 resources (linear is 16)", few, many, 16))
+        pair = (warmed_up(policy_class, SIZED, resources, 100) for resources in (4, 64))
+        figures.append(growth(f"{name}, 4 to 64 resources (linear is 16)", *pair, 16))
         for task in PLAIN, SIZED:
-            few, many = (
-                seconds_per_task(policy_class, task, 4, n, in_burst=in_burst) for n in (100, 100_000)
-            )
-            figures.append(growth(f"{name}, 100 to 100,000 keys, {task.name} (flat is 1)", few, many, 1.5))
+            pair = (warmed_up(policy_class, task, 4, keys) for keys in (100, 100_000))
+            figures.append(growth(f"{name}, 100 to 100,000 keys, {task.name} (flat is 1)", *pair, 1.5))
     print_figures(figures)
 
 

@@ -37,5 +37,5 @@ def _switches(key: Hashable, depth: int = 0) -> tuple[Hashable, ...]:
     """The parts of a key that are not sizes: dtypes, layouts and flags, which tend to select other code."""
     if isinstance(key, tuple) and depth < _DEEPEST_KEY:
         return tuple([switch for part in key for switch in _switches(part, depth + 1)])
-    is_size = key is None or (isinstance(key, int | float) and key not in (0, 1))
+    is_size = key is None or (isinstance(key, (int, float)) and key not in (0, 1))
     return () if is_size else (key,)

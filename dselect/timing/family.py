@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
 
 from dselect.timing.case import Case
 from dselect.timing.fit import Work
@@ -82,11 +81,11 @@ class Family:
         self.doubt = max(math.exp(-_DOUBT_IN_MISSES * self._miss), 1 / _MOST_DOUBT)
 
 
-def split_work(work: float | Sequence[float] | None) -> tuple[tuple[bool, ...] | None, Work | None]:
+def split_work(work: float | tuple[float, ...] | None) -> tuple[tuple[bool, ...] | None, Work | None]:
     """Which amounts of work are present, and those amounts. Nonsense counts as absent."""
     if work is None:
         return None, None
-    amounts = work if isinstance(work, Sequence) else (work,)
+    amounts = work if isinstance(work, tuple) else (work,)
     axes = tuple([bool(0 < amount < math.inf) for amount in amounts])
     present = [amount for amount, is_present in zip(amounts, axes, strict=True) if is_present]
     return axes, tuple([float(min(max(amount, _LEAST_WORK), _MOST_WORK)) for amount in present])

@@ -13,7 +13,7 @@ from dselect.timing.case import Case
 from dselect.timing.family import Family, split_work
 from dselect.timing.forecast import Basis, Forecast, describe
 from dselect.timing.rota import Rota
-from dselect.timing.series import is_plausible
+from dselect.timing.series import SHORTEST_SECONDS, is_plausible
 
 if TYPE_CHECKING:
     from dselect.timing.archive import Archive
@@ -147,7 +147,7 @@ class Model:
         profile = family.profiles[device]
         was_timed = profile.is_timed
         if case.work is not None and forecast.basis is Basis.SIMILAR_CALLS:
-            family.count_miss(profile.predict(case)[1], seconds)
+            family.count_miss(max(forecast.run_seconds, SHORTEST_SECONDS), seconds)
         if profile.has_run:
             family.count_timing(seconds)
         has_changed = profile.record(case, seconds, forecast.run_seconds)

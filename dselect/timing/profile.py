@@ -27,7 +27,7 @@ _LEVEL_WEIGHT = 0.1
 # A steady case passes its time on to the curves this often, since that is the path of every call.
 _RUNS_PER_GENERALISATION = 8
 # Looking up an enum member is slow enough to show in an empty task's round trip.
-_SAME_CALLS = Basis.SAME_CALLS
+_SAME_CALLS, _SIMILAR_CALLS = Basis.SAME_CALLS, Basis.SIMILAR_CALLS
 
 
 class Profile:
@@ -83,7 +83,7 @@ class Profile:
                 seconds, least, is_near = curve.predict(case.work, case.cell)
             if not is_near:
                 seconds, least, is_near = self.curve.predict(case.work, case.cell)
-            basis = Basis.SIMILAR_CALLS if is_near else Basis.DISTANT_CALLS
+            basis = _SIMILAR_CALLS if is_near else Basis.DISTANT_CALLS
             return basis, seconds * pace, min(least, seconds * doubt) * pace
         size = case.size or usual_size
         if size is None:
@@ -92,7 +92,7 @@ class Profile:
             seconds = max(self.typical.seconds, size)
         else:
             seconds = size * self.level
-        return Basis.SIMILAR_CALLS, seconds * pace, 0.0
+        return _SIMILAR_CALLS, seconds * pace, 0.0
 
     def least_time_over(self, other: Profile, case: Case) -> float:
         """This device's time over `other`'s on the nearest size that it has run, without its own overhead."""
@@ -158,7 +158,7 @@ class Profile:
         if seconds > _SUSPICIOUS_FIRST_TIMING * expected:
             least = min(least, expected / _SUSPICIOUS_FIRST_TIMING)
         has_run_before = self._first_run is not None and self._first_run[0] is case
-        is_near = basis is Basis.SIMILAR_CALLS and case.work is not None
+        is_near = basis is _SIMILAR_CALLS and case.work is not None
         believed = min(seconds, expected * _FIRST_TIMING_LIMIT) if is_near else seconds
         confirms_guess = basis is Basis.DISTANT_CALLS and _agree(seconds, planned_seconds)
         doubt = 1.0 if has_run_before or confirms_guess else min(least / believed, 1.0)
@@ -176,7 +176,7 @@ class Profile:
         ):
             return True
         self._generalise(case, series, runs=series.runs, timing=seconds / self.pace.factor)
-        return basis is not Basis.SIMILAR_CALLS
+        return basis is not _SIMILAR_CALLS
 
     def _generalise(self, case: Case, series: Series, *, runs: int, timing: float | None = None) -> None:
         """Let one case's time inform the cases that this device has not run."""
