@@ -7,8 +7,8 @@ import numpy as np
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import runner
+from dselect.gemm.fused import trace
 from dselect.gemm.product import Product
-from dselect.gemm.tracer import trace
 
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-13}
 

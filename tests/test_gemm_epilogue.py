@@ -1,6 +1,7 @@
 """Epilogues give NumPy's result, fused where they can be and afterwards where they cannot."""
 
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,7 @@ from hypothesis import strategies as st
 
 import dselect as ds
 from dselect.gemm import gemm, matmul
-from dselect.gemm.expression import NotFusable
-from dselect.gemm.tracer import trace
+from dselect.gemm.fused import NotFusable, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 
@@ -66,6 +66,7 @@ UNARY = [
     lambda x: x[::-1],
     lambda x: np.split(x, 2, axis=-1)[1],
     lambda x: x - x.max(),
+    lambda x: np.full_like(x, 0.1),
 ]
 BINARY = [
     *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.fmax, np.less, np.equal),
@@ -139,6 +140,8 @@ def reuses_its_scratch_array(z):
         lambda z: np.where(np.tri(M, N, dtype=bool), z, -np.inf),
         lambda z: np.multiply(*np.hsplit(z + np.arange(N, dtype="i1"), 2)),
         lambda z: np.clip(z, a_min=0, a_max=None),
+        lambda z: np.maximum(z, np.zeros_like(z)) / z.size,
+        lambda z: z * 2 if isinstance(z, np.ndarray) else z,
     ],
 )
 def test_everyday_spellings_are_fused(epilogue):
@@ -216,6 +219,17 @@ def test_gated_halves_are_fused_with_fresh_captured_values(policy, a_shape):
         assert "was fused" in submission.explain()
 
 
+def test_gating_makes_no_full_size_intermediate(policy):
+    a, b, epilogue = sample((1024, 16)), sample((16, 2048), seed=1), swiglu(0.5, sample(2048, seed=2))
+    policy.submit_and_wait(gemm, a, b, epilogue=epilogue)
+    tracemalloc.start()
+    try:
+        result = policy.submit_and_wait(gemm, a, b, epilogue=epilogue)
+        assert tracemalloc.get_traced_memory()[1] < 1.6 * result.nbytes  # the whole product would make it 3
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_epilogue_may_read_the_array_that_it_is_written_to(policy):
     a, b, residual = sample((300, 20)), sample((20, 300), seed=1), sample((300, 300), seed=2)
     expected = a @ b + residual.T
@@ -260,6 +274,8 @@ def writes_through_a_view(z):
         (lambda z: sum(z * i for i in range(200)), "steps"),
         (lambda z: np.ones(3), "does not return"),
         (swallows_the_refusal, "values"),
+        (lambda z: z * len(f"{z}"), "values"),
+        (lambda z: z * np.sqrt(2 / np.pi), "in float()"),
         (writes_through_a_view, "slice"),
     ],
 )

@@ -67,6 +67,11 @@ class Call(NamedTuple):
     def shape_with(self, columns: int) -> tuple[int, ...]:
         return self.batch_shape + (self.m,) * (self.a.ndim > 1) + (columns,) * (self.b.ndim > 1)
 
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What to submit with `gemm`, for this call."""
+        operands = self.a_resident or self.a, self.b_resident or self.b, self.out
+        return operands, {name: getattr(self, name) for name in parse.__kwdefaults__ or ()}
+
 
 def parse(
     a: Any,

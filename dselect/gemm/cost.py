@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,35 @@ from dselect.keys import launcher_name, unwrap
 
 # Masks whose live shares are within a fifth of each other share a key.
 LIVE_STEPS_PER_DOUBLING = 4
+# Up to this k, an activation's passes over memory take NumPy about as long as the product itself.
+EPILOGUE_BOUND_K = 512
 
 
-def work(call: Call) -> tuple[float, ...]:
-    """Flops in float16, float32, float64 and other dtypes; bytes; elements under an epilogue, under masks.
+class Work(NamedTuple):
+    """Calls whose amounts are zero in different places run different kernels, and are learned apart."""
 
-    Calls whose amounts are zero in different places run different kernels, and are learned apart.
-    """
+    float16_flops: float
+    float32_flops: float
+    float64_flops: float
+    other_flops: float
+    memory_bytes: float
+    epilogue_elements: float
+    out_mask_elements: float
+    a_mask_elements: float
+
+    @property
+    def suits_numpy(self) -> bool:
+        """Whether it is BLAS's own job, which leaves a kernel on the same processor little to win."""
+        return not any(
+            (self.float16_flops, self.epilogue_elements, self.out_mask_elements, self.a_mask_elements)
+        )
+
+
+def work(call: Call) -> Work:
     size, char = call.size, call.dtype.char
     flops = 2.0 * size * call.k * _live_share(call.out_mask) * _live_share(call.a_mask)
     elements = call.a.size + call.b.size + size + (0 if call.c is None else call.c.size)
-    return (
+    return Work(
         flops if char == "e" else 0.0,
         flops if char == "f" else 0.0,
         flops if char == "d" else 0.0,
@@ -34,6 +53,15 @@ def work(call: Call) -> tuple[float, ...]:
         0.0 if call.epilogue is None else float(size),
         0.0 if call.out_mask is None else float(size),
         0.0 if call.a_mask is None else float(call.a.size),
+    )
+
+
+def suits_kernel(call: Call) -> bool:
+    """Whether a kernel should win clearly, by doing much less than NumPy would."""
+    return (
+        call.dtype.char == "e"
+        or (call.epilogue is not None and call.k <= EPILOGUE_BOUND_K)
+        or _live_share(call.out_mask) * _live_share(call.a_mask) <= 0.5
     )
 
 

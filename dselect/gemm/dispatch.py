@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from dselect.context import local
 from dselect.gemm import host, small, split
 from dselect.gemm.call import Call, Epilogue, parse
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.default_policy import default_policy, take_plain_lease
+from dselect.gemm.default import route
 from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, is_queue, queue_refusal, run_on_queue
 from dselect.gemm.views import Array
@@ -49,39 +48,47 @@ def matmul(
     """
     is_dense = out_mask is None and a_mask is None
     if policy is None and config is None and is_dense and type(mask_block) is int and mask_block > 0:
-        is_plain = epilogue is None and type(alpha) is type(beta) is int and alpha == 1 and beta == 0
-        if is_plain and take_plain_lease(a, b):
-            return np.matmul(a, b, out)  # type: ignore[arg-type, misc]  # leases are for arrays
         result = small.multiply(a, b, out, alpha, beta, c, epilogue)
+        if result is NotImplemented and epilogue is None and _is_unscaled(alpha, beta):
+            result = route.run_plain(a, b, out)
         if result is not NotImplemented:
             return result
 
-    args = a, b, out
-    kwargs: dict[str, Any] = {"alpha": alpha, "beta": beta, "c": c, "epilogue": epilogue, "config": config}
-    kwargs |= {"out_mask": out_mask, "a_mask": a_mask, "mask_block": mask_block}
-    call = parse(*args, **kwargs)
+    call = parse(
+        a, b, out, alpha=alpha, beta=beta, c=c, epilogue=epilogue,
+        out_mask=out_mask, a_mask=a_mask, mask_block=mask_block, config=config,
+    )  # fmt: skip
     if policy is not None and not isinstance(policy, PolicyBase):
         raise TypeError(f"policy is {policy!r}; pass a policy object, such as dselect.EarliestFinishPolicy()")
-
-    scope = local.scope
-    if scope is not None and (policy is None or any(each is scope.resource for each in policy.resources)):
-        return _run_in_place(scope.target, call)
+    if _would_wait_for_itself(policy):
+        return _run_in_place(local.scope and local.scope.target, call)
     if policy is None:
-        if (config is None and _only_suits_numpy(call)) or (default := default_policy()) is None:
-            return host.run(call)
-        return default.run(call, args, kwargs)
+        return host.run(call) if _is_for_numpy_alone(call) else route.run(call)
     if isinstance(policy, EarliestFinishPolicy) and split.may_split(policy, call):
         return split.run(policy, call)[0]
+    args, kwargs = call.arguments()
     return policy.submit_and_wait(gemm, *args, **kwargs)
 
 
+def _is_unscaled(alpha: complex, beta: complex) -> bool:
+    return type(alpha) is int and type(beta) in (int, float) and alpha == 1 and beta == 0
+
+
+def _would_wait_for_itself(policy: PolicyBase | None) -> bool:
+    """Whether the caller is a task or done-callback, on a thread that a submission might need."""
+    if policy is None:
+        return local.scope is not None
+    held = [holder.resource for holder in (local.scope, local.parent) if holder is not None]
+    return any(each is resource for resource in held for each in policy.resources)
+
+
 def _run_in_place(resource: Any, call: Call) -> Any:
-    """Inside a task, a submission could wait for ever on the very resource that the task holds."""
-    wants_kernel = call.config is not None or not _only_suits_numpy(call)
-    if wants_kernel and is_queue(resource) and queue_refusal(resource, call) is None:
+    if not _is_for_numpy_alone(call) and is_queue(resource) and queue_refusal(resource, call) is None:
         return run_on_queue(resource, call)
     return host.run(call)
 
 
-def _only_suits_numpy(call: Call) -> bool:
+def _is_for_numpy_alone(call: Call) -> bool:
+    if call.config is not None:
+        return False
     return call.dtype.char not in "efd" or small.is_small(call.a, call.b, call.size, call.k)

@@ -9,11 +9,9 @@ import numpy as np
 
 from dselect.context import note
 from dselect.gemm.call import Call, Epilogue, fit_mask
-from dselect.gemm.expression import NotFusable
-from dselect.gemm.fused import Fused
+from dselect.gemm.fused import Fused, NotFusable, trace
 from dselect.gemm.normalise import products
 from dselect.gemm.product import Product
-from dselect.gemm.tracer import trace
 from dselect.gemm.views import Array, broadcasts_to, zero_dead_blocks
 
 Multiply = Callable[[Product], None]

@@ -16,10 +16,10 @@ from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_de
 
 # An epilogue runs on this many elements at a time, so that its temporaries stay in a core's L2 cache.
 CHUNK_ELEMENTS = 1 << 16
-# A product that cannot go straight into `out` is made in panels of at least this size. BLAS packs `b`
-# again for each one, which costs a few percent at this many rows.
-PANEL_ROWS = 1024
-PANEL_ELEMENTS = 1 << 20
+# A product that cannot go straight into `out` is made in panels of k rows, so about as large as `b`, within
+# these bounds. BLAS packs `b` again for each one, which costs a few percent at MOST_PANEL_ROWS.
+MOST_PANEL_ROWS = 1024
+LEAST_PANEL_ELEMENTS = 1 << 18
 # Multiplying one run of live blocks costs some 10 us in Python, which is this many multiply-adds.
 RUN_MULTIPLY_ADDS = 1 << 20
 # BLAS reaches about half of its speed on a band of this many rows.
@@ -66,8 +66,8 @@ def _multiply_dense(product: Product, b: Array) -> None:
     if b.dtype == product.dtype and not product.gated:
         _finish(product, np.matmul(product.a, b, out=product.out), in_place=True)
         return
-    width = max(product.n, product.k)
-    for batches, rows in _pieces(product.batch, product.m, max(PANEL_ROWS, PANEL_ELEMENTS // width)):
+    panel_rows = max(min(product.k, MOST_PANEL_ROWS), LEAST_PANEL_ELEMENTS // max(product.n, product.k))
+    for batches, rows in _pieces(product.batch, product.m, panel_rows):
         panel = product.panel(rows, ALL, batches)
         _finish(panel, np.matmul(conform(panel.a, b.dtype), b[batches]))
 

@@ -6,6 +6,7 @@ cannot record exactly it refuses, and the caller then runs the epilogue on the r
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dselect.gemm.expression import Node, NotFusable, captured, column_half, flatten
-from dselect.gemm.fused import OPERATIONS, Fused
+from dselect.gemm.fused.expression import Node, NotFusable, captured, column_half, flatten
+from dselect.gemm.fused.operations import OPERATIONS
+from dselect.gemm.fused.program import Fused
 from dselect.gemm.views import broadcasts_to
 
 _BOOL = np.dtype(bool)
@@ -29,6 +31,7 @@ _ON_BOOLEANS: dict[Any, str] = {
 _UFUNCS = {np.power, *_ON_BOOLEANS, *(operation.numpy for operation in OPERATIONS.values())}
 # Other powers would need the driver's pow(), which is slow, and on PoCL 3.1 overflows for 1e-7 ** 700.
 _POWERS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
+_FLOAT64_REMEDY = " (cast captured arrays, and wrap numbers such as np.sqrt(2) in float())"
 
 
 def trace(
@@ -97,7 +100,8 @@ class _Recording:
         """Record an operation, given the dtypes that NumPy casts its operands to, and then its result's."""
         for dtype in dtypes:
             if dtype not in self.exact_dtypes:
-                self.refuse(f"NumPy computes its {operation} in {dtype}, and the product is {self.dtype}")
+                reason = f"NumPy computes its {operation} in {dtype}, and the product is {self.dtype}"
+                self.refuse(reason + (_FLOAT64_REMEDY if dtype == np.float64 else ""))
         shape = next(operand.shape for operand in operands if isinstance(operand, Tracer))
         nodes = []
         for operand, dtype in zip(operands, dtypes, strict=False):
@@ -119,6 +123,14 @@ class Tracer(NDArrayOperatorsMixin):
         self.dtype = node.dtype
         self.ndim = len(shape)
         recording.tracers.append(weakref.ref(self))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray  # for `isinstance`, or an epilogue could take a path that a real array would not
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -176,6 +188,7 @@ class Tracer(NDArrayOperatorsMixin):
         self._recording.refuse("it needs the values of the whole product")
 
     __array__ = __bool__ = __float__ = __int__ = __iter__ = __contains__ = __reduce_ex__ = _refuse_reading
+    __str__ = _refuse_reading  # so that print(z) shows the product
 
     def copy(self) -> Tracer:
         return Tracer(self._recording, self._node, self.shape)
@@ -204,6 +217,11 @@ class Tracer(NDArrayOperatorsMixin):
         operands = [self._recording.admit(value) for value in inputs]
         dtype = np.result_type(*[getattr(operand, "dtype", operand) for operand in operands[1:]])
         return self._recording.apply("where", operands, (_BOOL, dtype, dtype, dtype))
+
+    def _full_like(self, fill_value: float) -> Tracer:
+        if type(fill_value) not in (int, float):
+            self._recording.refuse("it fills an array with something other than a Python number")
+        return Tracer(self._recording, captured(fill_value, self.dtype), self.shape)
 
     def _split(self, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
         width = self.shape[-1]
@@ -243,6 +261,9 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.array_split: Tracer._split,
     np.hsplit: lambda z, sections: z._split(sections, axis=min(1, z.ndim - 1)),
     np.copy: Tracer.copy,
+    np.full_like: Tracer._full_like,
+    np.zeros_like: lambda z: z._full_like(0),
+    np.ones_like: lambda z: z._full_like(1),
     np.shape: operator.attrgetter("shape"),
     np.ndim: operator.attrgetter("ndim"),
 }

@@ -1,0 +1,1 @@
+"""Where `matmul` runs a product when it is given no policy."""
