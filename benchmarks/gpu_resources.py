@@ -24,6 +24,7 @@ from harness import Figure, print_figures, print_table
 from dselect.gemm.arch import cdna_mfma
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device.runner import kernel_source
+from dselect.gemm.gpu_cost import MFMA_CHIPS
 from dselect.gemm.heuristic import get_best_config
 
 ARCHITECTURES = ("gfx942", "gfx1100", "sm_80", "sm_90", "sm_100")
@@ -47,6 +48,8 @@ MORE_PROBLEMS = (
     (8192, 8192, 16, "float32"),
     (8, 8, 4096, "float64"),
     (1, 1, 4096, "float32"),
+    (3, 5, 7, "float32"),
+    (256, 256, 256, "float64"),
 )
 CLANG = shutil.which("clang-19")
 PTXAS = shutil.which("ptxas") or shutil.which("/usr/local/cuda/bin/ptxas")
@@ -114,7 +117,7 @@ def _total(log: str, pattern: str) -> int:
 def plans(arch: str, problems: tuple[tuple[int, int, int, str], ...]) -> list[tuple[GemmDesc, GemmConfig]]:
     descs = [GemmDesc(m, n, k, dtype, arch) for m, n, k, dtype in problems]
     planned = [(desc, get_best_config(desc)) for desc in descs]
-    if arch in cdna_mfma.CHIPS:
+    if arch in MFMA_CHIPS:
         planned.append((descs[0], get_best_config(descs[0], cdna_mfma)))
     return planned
 

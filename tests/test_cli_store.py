@@ -70,6 +70,14 @@ def test_a_damaged_store_is_reported_by_show_and_set_aside_by_clear(cache, capsy
     }
 
 
+def test_clear_leaves_a_file_that_was_named_by_mistake_alone(cache, capsys):
+    notes = cache / "notes.txt"
+    notes.write_text("not a store")
+    assert main(["store", "clear", str(notes)]) == 2
+    assert "is not a tuning store" in capsys.readouterr().err
+    assert list(cache.iterdir()) == [notes]
+
+
 def test_clear_leaves_a_newer_store_alone(store, capsys):
     data = bytearray(store.path.read_bytes())
     data[63] = 9  # The low byte of SQLite's user_version.

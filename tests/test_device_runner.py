@@ -81,10 +81,26 @@ def test_a_device_that_launches_only_tiny_groups_gets_the_plainest_kernel(own_qu
             raise driver_error(cl.LogicError, cl.status_code.INVALID_WORK_GROUP_SIZE)
         run(queue, product, config)
 
+    def enqueue(queue, kernel, size, group, *, wait_for, enqueue=cl.enqueue_nd_range_kernel):
+        assert group == (16,)  # The kernel that packs the operands too.
+        return enqueue(queue, kernel, size, group, wait_for=wait_for)
+
     monkeypatch.setattr(gpu, "run", run)
-    monkeypatch.setattr(workspace(own_queue), "hardware", ds.gemm.hardware("generic"))
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
+    workspace(own_queue).hardware = replace(ds.gemm.hardware("generic"), max_threads=24)
     check(own_queue, random_product(200, 200, 200), None)
     assert [config for _, config in ran] == [gpu.PLAINEST]
+
+
+def test_a_queue_whose_context_was_dropped_still_multiplies(cl_device):
+    """Intel's runtime invalidates such a context. On other drivers the queue keeps it."""
+    queue = cl.CommandQueue(cl.Context([cl_device]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+    a, b = normal((9, 7)), normal((7, 8))
+    weights = resident(b)
+    with ds.EarliestFinishPolicy([queue]) as policy:
+        for _ in range(2):
+            np.testing.assert_allclose(policy.submit_and_wait(gemm, a, weights), a @ b, atol=1e-5)
+    assert weights.missing_bytes(queue) == 0
 
 
 def test_an_explicit_config_is_never_replaced_and_its_error_has_the_build_log(queue, monkeypatch):

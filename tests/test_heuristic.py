@@ -18,7 +18,7 @@ from dselect.gemm import (
 )
 from dselect.gemm.arch import FAMILIES, blackwell, cdna, cdna_mfma, generic, mobile, nvidia, rdna
 from dselect.gemm.device.gpu import check
-from dselect.gemm.heuristic import ranked_configs
+from dselect.gemm.heuristic import ranked_configs, ranked_layouts
 from dselect.gemm.limits import KNOWN
 
 GPUS = [name for name, known in KNOWN.items() if known.family != "cpu"]
@@ -80,6 +80,19 @@ def test_skinny_and_small_products_still_fill_the_device(name):
         groups = -(-m // config.block_m) * -(-n // config.block_n) * config.split_k
         assert groups >= 0.75 * hardware(name).compute_units, (m, n, k)
         assert config.block_m < 2 * m and config.block_n < 2 * n
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_a_large_gpu_is_filled_with_small_blocks_when_k_is_too_short_to_split(name):
+    config = get_best_config(GemmDesc(256, 256, 64, hardware=name))
+    assert 256 * 256 // (config.block_m * config.block_n) >= 0.75 * hardware(name).compute_units
+
+
+@given(st.sampled_from(GPUS), st.tuples(*[st.integers(1, 70)] * 2, SIZES))
+def test_even_the_smallest_outputs_get_whole_warps(name, shape):
+    for m, n, k in shape, (1, 1, shape[2]):
+        for config in ranked_configs(GemmDesc(m, n, k, hardware=name)):
+            assert config.threads_m * config.threads_n % hardware(name).warp_size == 0
 
 
 def test_k_is_split_only_when_blocks_are_too_few():
@@ -153,7 +166,15 @@ def test_an_architecture_need_not_be_hashable_but_must_offer_something():
         get_best_config(desc, arch)
 
 
-def test_a_name_is_not_an_architecture():
+def test_a_comparator_is_told_how_far_each_layout_is_from_the_fewest_cycles():
+    arch = SimpleNamespace(**{**vars(nvidia), "compare": lambda a, b: a.excess > b.excess})
+    slowest, *_, fastest = ranked_layouts(GemmDesc(4096, 4096, 4096, hardware="sm_90"), arch)
+    assert (fastest.excess, slowest.excess) == (0, slowest.cycles / fastest.cycles - 1)
+
+
+def test_a_name_is_not_an_architecture_nor_a_shape_a_description():
+    with pytest.raises(TypeError, match="must be a GemmDesc"):
+        get_best_config((8, 8, 8))
     with pytest.raises(TypeError, match=r"GemmDesc\(.*hardware="):
         get_best_config(GemmDesc(8, 8, 8), "sm_90")
 

@@ -36,6 +36,8 @@ def architectures(queue):
 def forms(queue):
     for chosen in SMALL, config("single"), config("direct"), config("mfma", (64, 32, 2), (4, 4)):
         depths(queue, chosen)
+    # Tiles of odd length could put vectors off their alignment, which only GPUs and this simulator mind.
+    depths(queue, config(block=(15, 18, 3), tile=(3, 6)), [3])
 
 
 def features(queue):

@@ -12,6 +12,7 @@ from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
 from dselect.gemm import gpu_cost, heuristic, limits, tuned
 from dselect.gemm.arch import arch_for, cdna_mfma
+from dselect.gemm.arch.criteria import why_lost
 from dselect.gemm.config import ArchSpec, GemmConfig, GemmDesc, LayoutInfo
 from dselect.gemm.occupancy import calculate_occupancy
 
@@ -92,7 +93,7 @@ def _plan(
             {
                 **asdict(heuristic.configure(desc, arch, loser.layout)),
                 **_modelled(loser),
-                "why_lost": getattr(arch, "explain", _explain_by_cycles)(winner, loser),
+                "why_lost": _why_lost(arch, winner, loser),
             }
             for loser in losers
         ],
@@ -114,10 +115,9 @@ def _modelled(info: LayoutInfo) -> dict[str, Any]:
     }
 
 
-def _explain_by_cycles(winner: LayoutInfo, loser: LayoutInfo) -> str:
-    if loser.cycles == winner.cycles:
-        return "a tie, which the earlier candidate wins"
-    return "more modelled cycles" + (f", bound by {loser.bound}" if loser.bound else "")
+def _why_lost(arch: ArchSpec, winner: LayoutInfo, loser: LayoutInfo) -> str:
+    words = "more modelled cycles" + (f", bound by {loser.bound}" if loser.bound else "")
+    return why_lost(getattr(arch, "CRITERIA", {words: lambda info: info.cycles}), winner, loser)
 
 
 def _show(plan: dict[str, Any], ranking: list[LayoutInfo], stored: GemmConfig | None) -> None:

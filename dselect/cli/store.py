@@ -24,13 +24,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = resolve_path(args.path or True)
-    if args.path and not path.exists():
-        raise FileNotFoundError(f"there is no tuning store at {str(path)!r}")
+    if args.path:
+        _check_named(path)
     if args.action == "show":
         _show(path, as_json=args.json, every_timing=args.all)
     else:
         _clear(path, as_json=args.json)
     return 0
+
+
+def _check_named(path: Path) -> None:
+    """A mistyped path must not get somebody's file renamed as a damaged store."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no tuning store at {str(path)!r}")
+    if path.is_file() and path != resolve_path(True):
+        with path.open("rb") as file:
+            if not b"SQLite format 3".startswith(file.read(15)):
+                raise ValueError(f"{str(path)!r} is not a tuning store, or is damaged; it was left as it is")
 
 
 def _show(path: Path, *, as_json: bool, every_timing: bool) -> None:

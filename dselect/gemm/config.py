@@ -129,7 +129,7 @@ class LayoutInfo:
     bound: str = ""  # What the cycles are spent on, such as "L2 traffic".
     occupancy: float = 1.0
     traffic_bytes: int = 0  # Between the compute units and memory, in all.
-    excess: float = 0.0  # Cycles beyond the fewest of any candidate, as a share of those.
+    excess: float = 0.0  # Cycles beyond the fewest of any candidate, as a share. Filled in for `compare`.
 
 
 @dataclass(frozen=True)
@@ -188,10 +188,7 @@ class GemmConfig:
 
 @runtime_checkable
 class ArchSpec(Protocol):
-    """What `get_best_config` asks of an architecture. A plain module with these functions will do.
-
-    It may also have `explain(winner, loser) -> str`, which tells `dselect plan` why a layout lost.
-    """
+    """What `get_best_config` asks of an architecture. A plain module with these functions will do."""
 
     def get_layout_candidates(self, desc: GemmDesc, /) -> Iterable[Layout]:
         """The layouts worth considering. All must fit `desc.hardware`."""

@@ -8,7 +8,7 @@ neither transposes nor float16 change any count.
 from math import gcd
 from typing import NamedTuple
 
-from dselect.gemm.config import GemmConfig, GemmDesc, Layout
+from dselect.gemm.config import GemmConfig, GemmDesc, Hardware, Layout
 
 STAGES = {"pipelined": 2, "mfma": 2, "single": 1, "direct": 0}  # Copies of the tiles in local memory.
 LOAD_BYTES = 16  # The widest load of any GPU.
@@ -17,6 +17,7 @@ LOAD_BYTES = 16  # The widest load of any GPU.
 MFMA_LANES = 64
 MFMA_SIZE = 32
 MFMA_K = 2
+MFMA_CHIPS = ("gfx908", "gfx90a", "gfx940", "gfx941", "gfx942", "gfx950")
 
 
 class HotLoop(NamedTuple):
@@ -33,11 +34,20 @@ def threads(layout: Layout | GemmConfig) -> int:
     return (layout.block_m // layout.tile_m) * (layout.block_n // layout.tile_n)
 
 
+def most_threads(hardware: Hardware) -> int:
+    """The largest group that the device takes. The GPU kernels' groups lie along the first axis."""
+    return min(hardware.max_threads, hardware.max_threads_per_axis[0])
+
+
 def vector_width(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
     """Elements in the widest load. A narrow thread tile reads its operand in narrower ones."""
-    if isinstance(layout, GemmConfig):
-        return layout.vector_width
-    return LOAD_BYTES // desc.accumulator_bytes
+    wanted = layout.vector_width if isinstance(layout, GemmConfig) else LOAD_BYTES // desc.accumulator_bytes
+    return aligned_width(layout, wanted)
+
+
+def aligned_width(layout: Layout | GemmConfig, wanted: int) -> int:
+    """K-tiles lie end to end, and a GPU faults on a vector that does not start at a multiple of its size."""
+    return gcd(wanted, layout.block_k * gcd(layout.block_m, layout.block_n))
 
 
 def local_bytes(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
@@ -58,11 +68,6 @@ def mfma_waves(layout: Layout | GemmConfig) -> tuple[int, int] | None:
     return min(grids, key=lambda grid: layout.block_m // grid[0] + layout.block_n // grid[1], default=None)
 
 
-def copy_width(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
-    """Elements in one load on the way from global to local memory."""
-    return gcd(vector_width(desc, layout), layout.block_k * gcd(layout.block_m, layout.block_n))
-
-
 def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
     width = vector_width(desc, layout)
     reads_per_k = layout.tile_m // gcd(width, layout.tile_m) + layout.tile_n // gcd(width, layout.tile_n)
@@ -71,7 +76,7 @@ def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
     if layout.kernel == "direct":
         return HotLoop(reads, 0, 0, multiply_adds, 0)
 
-    at_once = threads(layout) * copy_width(desc, layout)
+    at_once = threads(layout) * width
     copies = sum(-(-block * layout.block_k // at_once) for block in (layout.block_m, layout.block_n))
     if layout.kernel == "mfma" and (waves := mfma_waves(layout)):
         down, across = layout.block_m // waves[0] // MFMA_SIZE, layout.block_n // waves[1] // MFMA_SIZE
@@ -91,7 +96,7 @@ def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
     sums = words * layout.tile_m * layout.tile_n
     counts = hot_loop(desc, layout)
     fragments = counts.local_reads if kernel == "mfma" else words * (layout.tile_m + layout.tile_n)
-    prefetched = words * counts.local_writes * copy_width(desc, layout)
+    prefetched = words * counts.local_writes * vector_width(desc, layout)
     data = sums + (2 if STAGES[kernel] == 2 else 1) * fragments + prefetched
 
     if family not in ("cdna", "rdna"):

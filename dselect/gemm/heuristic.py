@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from dselect.gemm.arch import arch_for
 from dselect.gemm.config import ArchSpec, GemmConfig, GemmDesc, Layout, LayoutInfo
@@ -24,6 +25,8 @@ def _best_config(desc: GemmDesc, arch: ArchSpec | None) -> GemmConfig:
 
 def ranked_configs(desc: GemmDesc, arch: ArchSpec | None = None) -> Iterator[GemmConfig]:
     """Every candidate, best first, to fall back on or to measure. Each is worked out when asked for."""
+    if not isinstance(desc, GemmDesc):
+        raise TypeError(f"desc must be a GemmDesc(m, n, k, dtype, hardware), not {desc!r}")
     if isinstance(arch, str):
         raise TypeError(f"arch must be an ArchSpec, not a name: pass GemmDesc(..., hardware={arch!r})")
     arch = arch or arch_for(desc.hardware)
@@ -34,6 +37,8 @@ def ranked_layouts(desc: GemmDesc, arch: ArchSpec) -> Iterator[LayoutInfo]:
     infos = [arch.get_layout_info(desc, layout) for layout in arch.get_layout_candidates(desc)]
     if not infos:
         raise ValueError(f"no layout of a {desc.m} x {desc.n} x {desc.k} product fits {desc.hardware.name}")
+    if (fewest := min(info.cycles for info in infos)) > 0:
+        infos = [replace(info, excess=info.cycles / fewest - 1) for info in infos]
     while infos:  # Usually only the first is wanted, so this beats a sort.
         best = functools.reduce(lambda best, info: info if arch.compare(info, best) else best, infos)
         yield best

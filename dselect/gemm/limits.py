@@ -53,6 +53,9 @@ class Hardware:
         if not 1 <= self.compute_units <= 65536:
             raise ValueError(f"compute units must be at least 1 and at most 65536, not {self.compute_units}")
 
+    def __hash__(self) -> int:  # It is in the key of several look-ups for every product.
+        return hash((self.name, self.compute_units))
+
 
 def _nvidia(capability: int, units: int, *, warps: int, groups: int, shared_kib: int) -> Hardware:
     """From the CUDA programming guide's table of compute capabilities, and cuda_occupancy.h."""
@@ -191,7 +194,7 @@ def hardware(name: "str | cl.Device | Hardware") -> Hardware:
         return name
     if isinstance(name, str):
         try:
-            return KNOWN[name.lower()]
+            return KNOWN[name.lower().partition(":")[0]]  # AMD writes "gfx906:sramecc+:xnack-".
         except KeyError:
             raise ValueError(f"unknown architecture {name!r}; choose from {', '.join(KNOWN)}") from None
     if not hasattr(name, "max_compute_units"):

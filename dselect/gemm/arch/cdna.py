@@ -1,6 +1,7 @@
 """AMD CDNA, and GCN before it: the fewest modelled cycles, among layouts that give each SIMD two waves."""
 
 from dselect.gemm.arch import gpu_layouts, gpu_model
+from dselect.gemm.arch.criteria import Criteria, comparator
 from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
 
 KERNELS = ("pipelined", "single")
@@ -15,12 +16,11 @@ RATES = gpu_model.Rates(
 # A SIMD issues one instruction of a wave at a time, so a lone wave idles it on every local read.
 LEAST_OCCUPANCY = 0.2  # Two of 8 or 10 waves.
 
-CRITERIA = gpu_model.Criteria(
-    {
-        "room for fewer than two waves a SIMD": lambda info: info.occupancy < LEAST_OCCUPANCY,
-        "more modelled cycles": lambda info: info.cycles,
-    }
-)
+CRITERIA: Criteria = {
+    "room for fewer than two waves a SIMD": lambda info: info.occupancy < LEAST_OCCUPANCY,
+    "more modelled cycles": lambda info: info.cycles,
+}
+compare = comparator(CRITERIA)
 
 
 def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
@@ -31,8 +31,6 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     return gpu_model.estimate(desc, layout, RATES)
 
 
-compare = CRITERIA.compare
-explain = CRITERIA.explain
 get_storage_config = gpu_layouts.get_storage_config
 get_pipeline_config = gpu_layouts.get_pipeline_config
 get_launch_config = gpu_layouts.get_launch_config

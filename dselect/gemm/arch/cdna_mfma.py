@@ -4,11 +4,9 @@ from dselect.gemm import gpu_cost
 from dselect.gemm.arch import cdna, gpu_layouts
 from dselect.gemm.config import GemmDesc, Layout
 
-CHIPS = ("gfx908", "gfx90a", "gfx940", "gfx941", "gfx942", "gfx950")
-
 
 def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
-    if desc.hardware.name not in CHIPS:
+    if desc.hardware.name not in gpu_cost.MFMA_CHIPS:
         raise ValueError(f"{desc.hardware.name} has no MFMA instructions; try gfx90a or gfx942")
     if desc.dtype.itemsize == 8:
         raise ValueError("the MFMA form multiplies float16 and float32, not float64")
@@ -16,9 +14,9 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
     return [layout for layout in layouts if layout.kernel == "mfma" and gpu_cost.mfma_waves(layout)]
 
 
-get_layout_info = cdna.get_layout_info
+CRITERIA = cdna.CRITERIA
 compare = cdna.compare
-explain = cdna.explain
+get_layout_info = cdna.get_layout_info
 get_storage_config = gpu_layouts.get_storage_config
 get_pipeline_config = gpu_layouts.get_pipeline_config
 get_launch_config = gpu_layouts.get_launch_config

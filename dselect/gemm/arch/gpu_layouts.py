@@ -9,6 +9,7 @@ from dselect.gemm.occupancy import occupancy
 
 # At 128 x 128 a block does 64 multiply-adds per element loaded, which hides L2 on every device modelled.
 LARGEST_BLOCK = 128
+SMALLEST_HALF = 16  # Only a side that covers the whole product is shorter.
 SMALLEST_MASKED_BLOCK = 32  # Smaller blocks lose more speed than following a finer mask wins.
 GROUP_THREADS = (256, 128, 64)
 LEAST_OUTPUTS = 16  # Per thread, where the block allows.
@@ -79,32 +80,49 @@ def get_launch_config(
 
 def _tilings(desc: GemmDesc, least_block: int) -> Iterator[tuple[int, int, int, int]]:
     """Each block, with the squarest thread tile for each size of work-group."""
-    for block_m in _block_sizes(desc, max(desc.m, least_block)):
-        for block_n in _block_sizes(desc, max(desc.n, least_block)):
-            if max(block_m, block_n) > 2 * min(block_m, block_n) and min(desc.m, desc.n) > LARGEST_BLOCK:
-                continue  # Unless the product is skinny, a squarer block of the same area loads less.
-            for threads in _threads_for_block(desc, block_m, block_n):
-                # The longer side runs down: threads along a row make wide, contiguous stores.
-                outputs = max(1, block_m * block_n // threads)
-                tile_n = min(block_n, max(outputs // block_m, 1 << (outputs.bit_length() - 1) // 2))
-                yield block_m, block_n, outputs // tile_n, tile_n
+    for block_m, block_n in _blocks(desc, least_block):
+        for threads in _threads_for_block(desc, block_m, block_n):
+            # The longer side runs down: threads along a row make wide, contiguous stores.
+            outputs = max(1, block_m * block_n // threads)
+            tile_n = min(block_n, max(outputs // block_m, 1 << (outputs.bit_length() - 1) // 2))
+            yield block_m, block_n, outputs // tile_n, tile_n
+
+
+def _blocks(desc: GemmDesc, least_block: int) -> Iterator[tuple[int, int]]:
+    """The block that just covers the product, and smaller ones. Each has work for every lane of a warp."""
+    rows, columns = (_covering_side(desc, max(size, least_block)) for size in (desc.m, desc.n))
+    lanes = desc.hardware.warp_size
+    while rows * columns < lanes:  # Padding the shorter side adds the least to the operands.
+        rows, columns = (2 * rows, columns) if rows < columns else (rows, 2 * columns)
+    # Blocks under a quarter of the largest are slow, and only worth having if units would otherwise idle.
+    can_fill = desc.batch * desc.m * desc.n >= (LARGEST_BLOCK // 4) ** 2 * desc.hardware.compute_units
+    halvings = 2 if can_fill else 3
+    is_skinny = min(desc.m, desc.n) <= LARGEST_BLOCK  # Otherwise a squarer block of the same area loads less.
+    for block_m in _halves(rows, halvings):
+        for block_n in _halves(columns, halvings):
+            is_squarish = max(block_m, block_n) <= 2 * min(block_m, block_n)
+            if block_m * block_n >= lanes and (is_skinny or is_squarish):
+                yield block_m, block_n
+
+
+def _covering_side(desc: GemmDesc, size: int) -> int:
+    side = min(LARGEST_BLOCK, _power_of_two_above(size))
+    if desc.mask_block:  # A block is skipped only if all the mask's blocks that it touches are dead.
+        side = min(side, max(SMALLEST_MASKED_BLOCK, _power_of_two_below(desc.mask_block)))
+    return side
+
+
+def _halves(side: int, halvings: int) -> list[int]:
+    return [side, *(side >> times for times in range(1, halvings + 1) if side >> times >= SMALLEST_HALF)]
 
 
 def _threads_for_block(desc: GemmDesc, block_m: int, block_n: int) -> list[int]:
     """Enough threads to fetch a deep k-tile, but not so many that each has only a few outputs."""
-    legal = _power_of_two_below(min(desc.hardware.max_threads, desc.hardware.max_threads_per_axis[0]))
+    legal = _power_of_two_below(gpu_cost.most_threads(desc.hardware))
     fewest = USUAL_STEP * (block_m + block_n) * desc.accumulator_bytes / PREFETCH_BYTES
     most = block_m * block_n // min(block_m, block_n, LEAST_OUTPUTS)
     sizes = [size for size in GROUP_THREADS if fewest <= size <= legal] or [min(legal, GROUP_THREADS[0])]
     return [size for size in sizes if size <= most] or sizes[-1:]
-
-
-def _block_sizes(desc: GemmDesc, size: int) -> list[int]:
-    """The block that just covers `size`, and the next ones down, as far as 16 or a quarter."""
-    largest = min(LARGEST_BLOCK, _power_of_two_above(size))
-    if desc.mask_block:  # A block is skipped only if all the mask's blocks that it touches are dead.
-        largest = min(largest, max(SMALLEST_MASKED_BLOCK, _power_of_two_below(desc.mask_block)))
-    return [largest, *(block for block in (largest // 2, largest // 4) if block >= 16)]
 
 
 def _depth(desc: GemmDesc, kernel: str, edge: int, threads: int) -> int:
@@ -122,9 +140,7 @@ def _depth(desc: GemmDesc, kernel: str, edge: int, threads: int) -> int:
 
 def _last_resort(desc: GemmDesc) -> Layout:
     """For a device with very few threads or registers."""
-    side = math.isqrt(
-        min(GROUP_THREADS[-1], desc.hardware.max_threads, desc.hardware.max_threads_per_axis[0])
-    )
+    side = math.isqrt(min(GROUP_THREADS[-1], gpu_cost.most_threads(desc.hardware)))
     return Layout("direct", 2 * side, 2 * side, SHALLOWEST_STEP, tile_m=2, tile_n=2)
 
 

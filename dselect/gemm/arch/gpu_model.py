@@ -1,6 +1,5 @@
 """The cycles that a layout takes on a GPU, from its instruction counts and the rates of one compute unit."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dselect.gemm import gpu_cost
@@ -57,7 +56,15 @@ def estimate(desc: GemmDesc, layout: Layout, rates: Rates) -> LayoutInfo:
 
     panel_bytes = steps * layout.block_k * (layout.block_m + layout.block_n) * desc.accumulator_bytes
     traffic_bytes = groups * (panel_bytes + output_bytes)
-    return LayoutInfo(layout, cycles, waves, in_last_wave / slots, bound, resident.ratio, traffic_bytes)
+    return LayoutInfo(
+        layout,
+        cycles,
+        waves=waves,
+        last_wave_fill=in_last_wave / slots,
+        bound=bound,
+        occupancy=resident.ratio,
+        traffic_bytes=traffic_bytes,
+    )
 
 
 def _wave_cycles(work: float, critical_path: float) -> float:
@@ -91,30 +98,3 @@ def _step_cycles(desc: GemmDesc, layout: Layout, rates: Rates, threads: int) -> 
     own = issue * max(1, rates.schedulers / warps) + barriers
     is_prefetched = gpu_cost.STAGES[layout.kernel] == 2
     return bound, busy, max(own, LATENCY_CYCLES) if is_prefetched else own + LATENCY_CYCLES
-
-
-def survey(desc: GemmDesc, layouts: Sequence[Layout], rates: Rates) -> dict[Layout, LayoutInfo]:
-    """Each layout's estimate with its `excess`, for comparators that put something else before cycles."""
-    infos = [estimate(desc, layout, rates) for layout in layouts]
-    fewest = min((info.cycles for info in infos), default=1)
-    return {info.layout: LayoutInfo(**{**vars(info), "excess": info.cycles / fewest - 1}) for info in infos}
-
-
-class Criteria:
-    """A lexicographic comparator that can say which of its criteria decided.
-
-    Each criterion is a figure, of which less is better, under the words that describe the loser.
-    """
-
-    def __init__(self, criteria: dict[str, Callable[[LayoutInfo], float]]) -> None:
-        self._criteria = criteria
-
-    def compare(self, a: LayoutInfo, b: LayoutInfo) -> bool:
-        for figure in self._criteria.values():
-            if difference := figure(a) - figure(b):
-                return difference < 0
-        return False
-
-    def explain(self, winner: LayoutInfo, loser: LayoutInfo) -> str:
-        reasons = (words for words, figure in self._criteria.items() if figure(winner) != figure(loser))
-        return next(reasons, "a tie, which the earlier candidate wins")

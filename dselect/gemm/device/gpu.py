@@ -14,7 +14,7 @@ import pyopencl as cl
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import programs
 from dselect.gemm.device.gpu_operands import Operand, Packed, blocks, mask_arguments, schedule
-from dselect.gemm.device.gpu_source import HELPER_THREADS, check, holds_pairs, reduce_source, source
+from dselect.gemm.device.gpu_source import check, helper_threads, holds_pairs, reduce_source, source
 from dselect.gemm.device.staging import StagedSession
 from dselect.gemm.device.workspace import workspace
 from dselect.gemm.fused import IDENTITY, Fused
@@ -42,12 +42,14 @@ LEAST_SLICE_BYTES = 4 * 2**20  # A third of a millisecond on PCIe 3, which dwarf
 LEAST_GROUPS_PER_UNIT = 2  # Or a slice would leave the device idle.
 MOST_SLICES = 8  # Hides seven eighths of the transfer.
 
+_NO_C = [None, *[np.int64(0)] * 4]  # A null buffer, its offset and its strides.
+
 
 def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
     """Compute `product`, and return when its `out` is filled."""
     space = workspace(queue)
     cuts = slices(product, config, space.hardware)
-    copies = queue if len(cuts) == 1 else cl.CommandQueue(space.context, space.device)
+    copies = queue if len(cuts) == 1 else space.copy_queue
     with ExitStack() as sessions:
         # An operand that is resident, or that every slice needs in full, is packed once.
         first = product.panel(cuts[0][1], ALL, cuts[0][0]) if len(cuts) > 1 else product
@@ -120,16 +122,14 @@ def _enqueue(session: StagedSession, product: Product, config: GemmConfig, a: Pa
         partials = session.scratch(product.batch * splits * product.m * product.n * real.itemsize)
         bare = [partials, np.uint32(product.m), np.uint32(product.n), real.type(1), real.type(0), *_NO_C]
         launch_gemm(real, IDENTITY, bare + mask_arguments(session, None, 1))
+        helpers = helper_threads(session.workspace.hardware)
         session.launch(
-            programs.kernel(session.queue, reduce_source(product.dtype.itemsize, fused), "reduce"),
-            (blocks(product.out.size, HELPER_THREADS) * HELPER_THREADS,),
-            (HELPER_THREADS,),
+            programs.kernel(session.queue, reduce_source(product.dtype.itemsize, helpers, fused), "reduce"),
+            (blocks(product.out.size, helpers) * helpers,),
+            (helpers,),
             *(partials, np.uint32(product.batch), np.uint32(splits), *output),
         )
     session.queue.flush()  # The host turns to copying now, and the kernels must start without it.
-
-
-_NO_C = [None, *[np.int64(0)] * 4]
 
 
 def _output_arguments(session: StagedSession, product: Product, real: np.dtype[Any]) -> list[Any]:

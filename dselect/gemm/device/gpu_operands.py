@@ -99,11 +99,14 @@ class Operand:
 
     def _pack(self, session: StagedSession, uploaded: DeviceArray, buffer: cl.Buffer) -> Packed:
         batch, lines, depth = self.padded_shape
-        groups = batch * blocks(lines, gpu_source.PATCH) * blocks(depth, gpu_source.PATCH)
+        threads = gpu_source.helper_threads(session.workspace.hardware)
+        patch = min(gpu_source.PATCH, threads)
+        groups = batch * blocks(lines, patch) * blocks(depth, patch)
+        source = gpu_source.pack_source(self.array.itemsize, threads, patch)
         session.launch(
-            programs.kernel(session.queue, gpu_source.pack_source(self.array.itemsize), "pack"),
-            (groups * gpu_source.HELPER_THREADS,),
-            (gpu_source.HELPER_THREADS,),
+            programs.kernel(session.queue, source, "pack"),
+            (groups * threads,),
+            (threads,),
             *uploaded.arguments,
             *map(np.uint32, self.array.shape[1:]),
             *mask_arguments(session, self.mask, self.mask_block),

@@ -9,7 +9,7 @@ from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.fused import Fused
 
 PATCH = 16  # A group of the pack kernel copies a square of this side: 64 bytes each way, or more.
-HELPER_THREADS = 64  # In a group of the pack and reduce kernels. Every GPU allows that many.
+HELPER_THREADS = 64  # In a group of the pack and reduce kernels: whole warps on any GPU.
 
 # No GPU holds more. A processor's driver keeps it all on one thread's stack, and crashes if that overflows.
 MOST_SUMS_PER_THREAD = 256
@@ -36,7 +36,8 @@ def wave_shape(config: GemmConfig) -> WaveShape:
     # 4 x 8 lanes share each value of a 8 ways and each of b 4 ways. A wave of 64 is two of these.
     lanes_n = gcd(config.threads_n, max(8, 32 // config.threads_m))
     lanes_m = gcd(config.threads_m, max(1, 32 // lanes_n))
-    runs = gcd(config.tile_m, config.vector_width), gcd(config.tile_n, config.vector_width)
+    width = gpu_cost.aligned_width(config, config.vector_width)
+    runs = gcd(config.tile_m, width), gcd(config.tile_n, width)
     return WaveShape(config.tile_m, config.tile_n, lanes_m, lanes_n, *runs)
 
 
@@ -49,13 +50,12 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
     """Raise `ValueError`, naming the limit, unless `hardware` can run `config`."""
     threads = config.threads_m * config.threads_n
     local_bytes = gpu_cost.local_bytes(desc, config)
-    if config.kernel == "mfma" and hardware.family != "cdna":
+    if config.kernel == "mfma" and hardware.name not in gpu_cost.MFMA_CHIPS:
         local_bytes += 8 * threads  # Where the stand-in's lanes meet.
     sum_bytes = config.block_m * config.block_n * desc.accumulator_bytes
-    most_threads = min(hardware.max_threads, hardware.max_threads_per_axis[0])
     device, kernel = hardware.name, "the kernel"
     for wanted, what, limit, whose in (
-        (threads, "threads in a work-group", most_threads, device),
+        (threads, "threads in a work-group", gpu_cost.most_threads(hardware), device),
         (max(local_bytes, config.local_bytes), "bytes of local memory", hardware.max_local_bytes, device),
         (config.tile_m * config.tile_n, "sums in a thread's registers", MOST_SUMS_PER_THREAD, kernel),
         (sum_bytes, "bytes of registers for a block's sums", MOST_SUM_BYTES_PER_BLOCK, kernel),
@@ -98,7 +98,7 @@ def source(desc: GemmDesc, config: GemmConfig, fused: Fused) -> str:
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
         **{name.upper(): value for name, value in wave_shape(config)._asdict().items()},
-        COPY_WIDTH=gpu_cost.copy_width(desc, config),
+        COPY_WIDTH=gpu_cost.vector_width(desc, config),
         STAGES=gpu_cost.STAGES[config.kernel],
         UNROLL_LOOPS=desc.hardware.family != "cpu",
         **{name.upper(): value for name, value in (counts._asdict() if counts else {}).items()},
@@ -108,12 +108,17 @@ def source(desc: GemmDesc, config: GemmConfig, fused: Fused) -> str:
     return _join(desc.dtype.itemsize, defines, fused.source, *files)
 
 
-def pack_source(itemsize: int) -> str:
-    return _join(itemsize, kernels.defines(PATCH=PATCH, PACK_THREADS=HELPER_THREADS), "", "gpu_pack.cl")
+def helper_threads(hardware: Hardware) -> int:
+    """The size of a group of the pack and reduce kernels: a power of two that the device allows."""
+    return min(HELPER_THREADS, 1 << (gpu_cost.most_threads(hardware).bit_length() - 1))
 
 
-def reduce_source(itemsize: int, fused: Fused) -> str:
-    defines = kernels.defines(REDUCE_THREADS=HELPER_THREADS)
+def pack_source(itemsize: int, threads: int, patch: int) -> str:
+    return _join(itemsize, kernels.defines(PATCH=patch, PACK_THREADS=threads), "", "gpu_pack.cl")
+
+
+def reduce_source(itemsize: int, threads: int, fused: Fused) -> str:
+    defines = kernels.defines(REDUCE_THREADS=threads)
     return _join(itemsize, defines, fused.source, "gpu_store.cl", "gpu_reduce.cl")
 
 

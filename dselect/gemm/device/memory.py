@@ -55,6 +55,11 @@ def memory_at(address: int, nbytes: int) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def is_out_of_memory(error: cl.Error) -> bool:
+    """Whether freeing buffers could help: a driver also needs host memory for each, to stage its copies."""
+    return isinstance(error, cl.MemoryError) or getattr(error, "code", 0) == cl.status_code.OUT_OF_HOST_MEMORY
+
+
 def _scalar_type(argument: object) -> Any:
     if isinstance(argument, bytes):
         return np.void
@@ -182,9 +187,9 @@ class Session:
         try:
             # "Blocking" frees the host's memory, but promises neither that an upload has landed nor success.
             cl.enqueue_copy(queue, to, source, wait_for=after, is_blocking=True).wait()
-        except cl.MemoryError:  # Drivers allocate a buffer when it is first used. The caller can recover.
-            raise
         except cl.Error as error:
+            if is_out_of_memory(error):  # Drivers allocate a buffer on first use. The caller can recover.
+                raise
             raise self._fault(error) from error
 
     def _wait_for_kernels(self) -> None:

@@ -15,8 +15,9 @@ from dselect.errors import DeviceError
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu, cpu_memory, gpu, panels
+from dselect.gemm.device.memory import is_out_of_memory
 from dselect.gemm.device.programs import BuildError
-from dselect.gemm.device.workspace import Workspace, workspace
+from dselect.gemm.device.workspace import Workspace, usable, workspace
 from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.heuristic import get_best_config, ranked_configs
 from dselect.gemm.limits import hardware
@@ -28,6 +29,7 @@ LAUNCHERS: dict[str, ModuleType] = dict.fromkeys(cpu.FORMS, cpu) | dict.fromkeys
 RUNNERS_UP = 2  # Each costs a build, and neighbours in the ranking tend to fail alike.
 MOST_REJECTIONS = 1024  # Remembered per device.
 GPU_BUFFERS = 8  # Alive at once, at most: a and b as uploaded and as packed, c, the sums, out, and one spare.
+MOST_GPU_BUFFER_BYTES = 2**32  # Keeps a launch under 2^32 threads, which is all that AMD's hardware counts.
 LEAST_PANEL_BYTES = 2**20  # A device that cannot spare this much is beyond helping.
 
 _log = logging.getLogger("dselect.gemm")
@@ -43,6 +45,9 @@ def multiply(queue: cl.CommandQueue, product: Product, config: GemmConfig | None
     A `config` that the device cannot hold raises `ValueError`, and is never replaced. Without one, a
     configuration that fails to build or launch gives way to the next. Faults raise `DeviceError`.
     """
+    if (stand_in := usable(queue)) is not queue:
+        queue.finish()  # The product keeps its place behind what the caller has enqueued.
+        queue = stand_in
     space = workspace(queue)
     desc = _describe(space.hardware, product)
     if config is None:
@@ -156,19 +161,19 @@ def _run(
     """Run with one configuration. If memory runs out, free what is cached and try once more, in panels."""
     limit_bytes = space.largest_buffer_bytes - space.alignment_bytes
     if LAUNCHERS[config.kernel] is gpu:
-        limit_bytes = min(limit_bytes, space.memory_bytes // GPU_BUFFERS)
+        limit_bytes = min(limit_bytes, space.memory_bytes // GPU_BUFFERS, MOST_GPU_BUFFER_BYTES)
     try:
         try:
             _run_within(queue, product, desc, config, limit_bytes)
         except cl.Error as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             _free_memory(queue, space)
             tried_bytes = min(limit_bytes, max(panels.buffer_bytes(panels.shape_of(product), desc, config)))
             _run_within(queue, product, desc, config, max(tried_bytes // 4, LEAST_PANEL_BYTES))
     except cl.Error as error:
         name = space.device.name
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             size = f"{product.m} x {product.n} x {product.k}"
             raise DeviceError(f"{name!r} has no memory left for a {size} product: {error}") from error
         raise LaunchError(f"{_summary(config)} does not launch on {name!r}: {error}") from error
@@ -193,10 +198,6 @@ def _run_within(
     else:
         count = panels.stream(product, panel, lambda part: run(queue, part, config))
         note(f"ran {_summary(config)}, streamed in {count} panels to fit the device's memory")
-
-
-def _is_out_of_memory(error: cl.Error) -> bool:
-    return isinstance(error, cl.MemoryError) or getattr(error, "code", 0) == cl.status_code.OUT_OF_HOST_MEMORY
 
 
 def _summary(config: GemmConfig) -> str:

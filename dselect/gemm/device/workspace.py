@@ -34,6 +34,11 @@ class Workspace:
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
 
     @functools.cached_property
+    def copy_queue(self) -> cl.CommandQueue:
+        """For copies that overlap kernels. It is kept, as a GPU's driver is slow to make a queue."""
+        return cl.CommandQueue(self.context, self.device)
+
+    @functools.cached_property
     def works_in_host_memory(self) -> bool:
         """Whether commands write straight to wrapped host memory. OpenCL lets a driver work on a copy."""
         if not self.device.type & cl.device_type.CPU:
@@ -43,8 +48,7 @@ class Workspace:
         start = (self.alignment_bytes - memory.ctypes.data) % (2 * self.alignment_bytes)
         probe = memory[start : start + 6]
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
-        queue = cl.CommandQueue(self.context, self.device)
-        cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, probe.size).wait()
+        cl.enqueue_fill_buffer(self.copy_queue, buffer, np.uint8(1), 0, probe.size).wait()
         return bool(probe.all())
 
 
@@ -59,7 +63,7 @@ def workspace(queue: cl.CommandQueue) -> Workspace:
     # A queue cannot be weakly referenced, but it does take attributes.
     found: Workspace | None = vars(queue).get("_dselect_workspace")
     if found is None:
-        context, device = _context_of(queue), queue.device
+        context, device = queue.context, queue.device
         key = (context.int_ptr, device.int_ptr)
         with _lock:
             found = _live.get(key)
@@ -70,10 +74,26 @@ def workspace(queue: cl.CommandQueue) -> Workspace:
     return found
 
 
-def _context_of(queue: cl.CommandQueue) -> cl.Context:
-    try:
-        return queue.context
-    except cl.LogicError as error:  # Intel's runtime does not let a queue keep its context alive.
-        raise ValueError(
-            "this queue's context has been released; keep the pyopencl.Context for as long as the queue"
-        ) from error
+def usable(queue: cl.CommandQueue) -> cl.CommandQueue:
+    """`queue`, or if its context is gone, a stand-in on the same device.
+
+    OpenCL lets a queue keep its context alive, but on Intel's runtime `CommandQueue(Context(devices))` can no
+    longer have buffers or programs. Products are in host memory, so any context will do for them.
+    """
+    state = vars(queue)
+    if "_dselect_workspace" not in state and "_dselect_stand_in" not in state:
+        try:
+            workspace(queue)
+        except cl.LogicError as error:
+            if error.code != cl.status_code.INVALID_CONTEXT:
+                raise
+            with _lock:
+                context = _spare_context(queue.device)
+            state.setdefault("_dselect_stand_in", cl.CommandQueue(context))
+    found: cl.CommandQueue = state.get("_dselect_stand_in", queue)
+    return found
+
+
+@functools.cache
+def _spare_context(device: cl.Device) -> cl.Context:
+    return cl.Context([device])

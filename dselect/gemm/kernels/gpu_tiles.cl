@@ -24,8 +24,14 @@
 
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
-#define VECTOR(width) JOIN(REAL, width)
-typedef real VECTOR(1);
+
+// A vector of any width from 1. It needs names of its own, as OpenCL reserves `float1`.
+#define VECTOR(width) JOIN(real, width)
+typedef real real1;
+typedef JOIN(REAL, 2) real2;
+typedef JOIN(REAL, 4) real4;
+typedef JOIN(REAL, 8) real8;
+typedef JOIN(REAL, 16) real16;
 
 // Where the multiplication reads its tiles from.
 #if STAGES
