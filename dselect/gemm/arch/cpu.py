@@ -26,7 +26,7 @@ MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
 
 DEEP_PASS = 1024  # Products summed in a row. Rounding error grows with its root, so passes stop about here.
-MOST_SCRATCH_BYTES_PER_CORE = 8 * 2**20  # A larger unit saves under 1% of packing.
+MOST_SCRATCH_BYTES_PER_CORE = 16 * 2**20  # A larger unit would save about 1%, in packing.
 MOST_SCRATCH_BYTES = 192 * 2**20
 # The C library maps a result this large afresh. Cores that share its rows then each zero the same huge pages.
 FRESH_RESULT_BYTES = 32 * 2**20
@@ -40,6 +40,7 @@ FULL_SPEED_CORES = 16  # More than about this many share the bandwidth. By reaso
 OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
 UNEVEN_CORES = 0.025  # The share of time lost waiting for the slowest core, when each has just one unit.
 UNEVEN_MASKS = 0.2  # The same where a mask leaves some units far more to do than others.
+LIVE_SHARE = 0.3  # Of a mask, which changes from call to call. A denser one is seldom worth passing.
 
 # What the kernel costs.
 TILE_CYCLES = 80  # To start a tile, besides loading and storing its sums.
@@ -213,8 +214,8 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
     packed_a = block_k if _packs_a(desc, shape, tile.form) else 0
 
     def more(count: int, other_count: int) -> int:
-        """A few more if the other axis keeps the cores even; otherwise twice as many, which does."""
-        return count + _ceil_div(count, 8) if other_count % cores == 0 else 2 * count
+        """A few more parts along one axis, which still go evenly among the cores."""
+        return count + _piece(count, 8, cores // math.gcd(cores, other_count))
 
     parts_m, parts_n, _ = parts
     while True:
@@ -262,8 +263,8 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     calls = (tall + short) * (wide + narrow) * _ceil_div(depth, layout.block_k)
     steps = DOT_FACTOR * _ceil_div(depth, _lanes(desc)) if dot else depth
     # A tile that is wider than a mask's blocks must be computed if any of them is live.
-    straddling = math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
-    return (step * steps + call * calls) * rows / band * straddling
+    live = LIVE_SHARE * math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
+    return (step * steps + call * calls) * rows / band * live
 
 
 def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
@@ -294,6 +295,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
         multiplying *= STREAM_FACTOR
     else:
         reading = rows * depth * item_bytes * _ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
+        reading *= LIVE_SHARE if desc.mask_block else 1
         if form == "cpu" and desc.b_resident and not layout.transposed:
             packing += packing_cycles(columns * depth, turned=False) / 2
         else:

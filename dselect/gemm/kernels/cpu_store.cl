@@ -1,10 +1,5 @@
 // The store: turns finished sums into the result, while they are still in cache.
 
-// Whether every array that the epilogue reads has contiguous rows. It is only a hint.
-#ifndef EPILOGUE_CONTIGUOUS
-#define EPILOGUE_CONTIGUOUS 1
-#endif
-
 typedef struct {
     __global stored *out;
     const __global stored *c;  // null when beta is 0
