@@ -1,8 +1,6 @@
 """A Dask cluster's workers as resources: each one's CPU, and each of its OpenCL devices."""
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
@@ -25,8 +23,8 @@ from dselect.backends.dask_parcel import RemoteTraceback, pack
 from dselect.backends.dask_worker import DeviceInfo
 from dselect.backends.executor import end_with, finish_launch
 from dselect.backends.remote import Portability, Ran, finish_with
+from dselect.backends.threads import WaitingThreads
 from dselect.errors import NoResourceError, warn
-from dselect.failures import log
 from dselect.job import Job
 from dselect.task import Task
 
@@ -84,7 +82,7 @@ class DaskResource:
         """The main properties of the `pyopencl.Device`, under the same names. None for a CPU."""
         self._link = link
         self._info = info
-        self._lane = _Lane(CALLS_PER_THREAD * info.concurrency)
+        self._lane = WaitingThreads("dselect-dask", CALLS_PER_THREAD * info.concurrency)
 
     @property
     def address(self) -> str:
@@ -117,6 +115,7 @@ class DaskBackend(BackendBase):
 
     def __init__(self) -> None:
         self._portability = Portability(lambda function: pack(function, []))
+        self._waiters = WaitingThreads("dselect-dask")
 
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, DaskResource)
@@ -154,7 +153,7 @@ class DaskBackend(BackendBase):
         if isinstance(launched, Future):
             launched.add_done_callback(partial(_end_launch, job))
         elif isinstance(launched, distributed.Future):
-            resource._lane.put(partial(_await_dask_future, resource, job, launched))
+            self._waiters.put(partial(_await_dask_future, resource, job, launched))
         else:
             job.finish(launched)
 
@@ -197,33 +196,3 @@ def _end_launch(job: Job, future: Future[Any]) -> None:
 
 class _TimedFuture(Future[Any]):
     ran: Ran
-
-
-class _Lane:
-    """Runs calls in order on a few threads. They end when idle, so a resource needs no closing."""
-
-    def __init__(self, most_threads: int) -> None:
-        self._lock = threading.Lock()
-        self._waiting: deque[Callable[[], None]] = deque()
-        self._spare_threads = most_threads
-
-    def put(self, call: Callable[[], None]) -> None:
-        with self._lock:
-            if self._spare_threads:
-                threading.Thread(target=self._drain, name="dselect-dask", daemon=True).start()
-                self._spare_threads -= 1
-            self._waiting.append(call)
-
-    def _drain(self) -> None:
-        while call := self._next():
-            try:
-                call()
-            except BaseException:  # From a done-callback. The calls behind it must still run.
-                log.exception("a callback of a Dask task raised")
-
-    def _next(self) -> Callable[[], None] | None:
-        with self._lock:
-            if self._waiting:
-                return self._waiting.popleft()
-            self._spare_threads += 1
-            return None

@@ -1,19 +1,16 @@
 """Any other resource: a launcher does its work, or starts it and returns something with `wait()`."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from dselect.backend import BackendBase
-from dselect.interrupts import shielded
+from dselect.backends.threads import WaitingThreads
 from dselect.job import Job
-
-# Each unfinished `wait()` needs a thread. Past this many, completions are noticed in order of submission.
-MAX_WAITING_THREADS = 1024
 
 
 class DefaultBackend(BackendBase):
     def __init__(self) -> None:
-        self._waiters = ThreadPoolExecutor(MAX_WAITING_THREADS, thread_name_prefix="dselect-wait")
+        self._waiters = WaitingThreads("dselect-wait")
 
     def accepts(self, resource: Any) -> bool:
         return True
@@ -21,12 +18,12 @@ class DefaultBackend(BackendBase):
     def submit(self, resource: Any, job: Job) -> None:
         result = job.run()
         if callable(getattr(result, "wait", None)):
-            shielded(self._waiters.submit, _finish_after_wait, job, result)
+            self._waiters.put(partial(_finish_after_wait, job, result))
         else:
             job.finish(result)
 
     def close(self) -> None:
-        self._waiters.shutdown()
+        self._waiters.join()
 
 
 def _finish_after_wait(job: Job, result: Any) -> None:

@@ -4,11 +4,13 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
 
 from dselect.backend import HOST_PROCESSOR, BackendBase
+from dselect.backends.threads import WaitingThreads
 from dselect.interrupts import shielded
 from dselect.job import Job
 from dselect.selection import Report
@@ -86,7 +88,7 @@ class _Turns:
 
     def __init__(self) -> None:
         self.launcher = threading.RLock()
-        self.task = threading.Lock()
+        self.task = threading.RLock()
 
 
 _turns: weakref.WeakValueDictionary[int, _Turns] = weakref.WeakValueDictionary()
@@ -105,6 +107,7 @@ class _Lane:
         self._is_profiling = _is_profiling(queue)
         self._runner = ThreadPoolExecutor(1, thread_name_prefix="dselect-opencl")
         self._watcher = ThreadPoolExecutor(1, thread_name_prefix="dselect-opencl-events")
+        self._other_watchers = WaitingThreads("dselect-opencl-events")
         with _turns_lock:
             self._turns = _turns.setdefault(queue.int_ptr, _Turns())
 
@@ -122,11 +125,16 @@ class _Lane:
             # With no wait list, a marker follows everything before it, on an out-of-order queue too.
             after = cl.enqueue_marker(self._queue)
             self._queue.flush()
-            shielded(self._watcher.submit, self._watch, job, before, after, result, error)
+            if any(_is_elsewhere(event, self._queue) for event in _returned_events(result)):
+                # It may end long after the markers, and after the launches behind it.
+                self._other_watchers.put(partial(self._watch, job, None, after, result, error))
+            else:
+                shielded(self._watcher.submit, self._watch, job, before, after, result, error)
 
     def close(self) -> None:
         self._runner.shutdown()
         self._watcher.shutdown()
+        self._other_watchers.join()
 
     def _watch(
         self, job: Job, before: cl.Event | None, after: cl.Event, result: Any, error: BaseException | None
@@ -140,22 +148,29 @@ class _Lane:
         if error is not None:
             job.fail(error)
         else:
-            job.finish(result, _seconds_between(before, after, result) or job.unqueued_seconds())
+            job.finish(result, _seconds_between(before, after) or job.unqueued_seconds())
 
 
 def _wait_for_returned(result: Any) -> None:
-    for event in result if isinstance(result, list | tuple) else (result,):
-        if isinstance(event, cl.Event):
-            event.wait()
+    for event in _returned_events(result):
+        event.wait()
 
 
-def _seconds_between(before: cl.Event | None, after: cl.Event, result: Any) -> float | None:
+def _returned_events(result: Any) -> list[cl.Event]:
+    items = result if isinstance(result, list | tuple) else (result,)
+    return [item for item in items if isinstance(item, cl.Event)]
+
+
+def _is_elsewhere(event: cl.Event, queue: cl.CommandQueue) -> bool:
+    """Whether it is a user event or another queue's, which this queue's markers know nothing of."""
+    return event.command_type == cl.command_type.USER or event.command_queue != queue
+
+
+def _seconds_between(before: cl.Event | None, after: cl.Event) -> float | None:
     """The device's own time for a launcher's work, if the driver stamps its markers."""
     if before is None:
         return None
     try:
-        if isinstance(result, cl.Event) and result.command_queue != after.command_queue:
-            return None  # It may have ended after the marker, and on another clock.
         started, ended = before.profile.end, after.profile.end
     except cl.Error:
         return None

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from dselect.context import Scope
 from dselect.job import Job
+from dselect.keys import unwrap
 from dselect.task import Task
 
 
@@ -63,7 +64,8 @@ class Portability:
             function = task.implementations[kind]
             by_kind[kind] = self._pickling_refusal(function), _parameters(function)[kind != "cpu" :]
         pickling_refusal, parameters = by_kind[kind]
-        out = (dict(zip(parameters, args, strict=False)) | kwargs).get("out")
+        bound = unwrap(task.implementations[kind])[2]
+        out = (bound | dict(zip(parameters, args, strict=False)) | kwargs).get("out")
         if any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,))):
             return "is another process, which would write to a copy of out= (use the returned array instead)"
         return pickling_refusal

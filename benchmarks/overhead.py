@@ -1,9 +1,11 @@
 """What dselect adds: an empty task's round trip beside the bare executor, and the time to import."""
 
 import asyncio
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -69,7 +71,10 @@ async def async_round_trip():
 
 def import_time():
     script = "import numpy, time; t = time.perf_counter(); import dselect; print(time.perf_counter() - t)"
-    runs = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7)]
+    with tempfile.TemporaryDirectory() as folder:
+        # pip compiles what it installs, so the first run here writes bytecode and is not counted.
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        _, *runs = [float(subprocess.check_output([sys.executable, "-c", script], env=env)) for _ in range(8)]
     return Figure("import dselect, after NumPy", statistics.median(runs) * 1e3, at_most=50, unit=" ms")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from dselect.bells import ThreadBell, loop_bell
@@ -12,6 +13,9 @@ from dselect.job import Job
 from dselect.line import Waiter
 from dselect.selection import Request
 from dselect.submission import Submission
+
+# How long a launcher holds back for an earlier one, whose event loop may have stopped.
+LAUNCH_ORDER_SECONDS = 0.1
 
 
 def try_admit(dispatcher: Dispatcher, request: Request) -> Submission[Any] | None:
@@ -34,15 +38,29 @@ def admit(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Su
 async def admit_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Submission[Any]:
     try:
         job = _first_attempt(dispatcher, request) or await _wait_async(dispatcher, request, timeout)
-        if not request.is_launcher:
-            return job.start()
-        import anyio.to_thread
-
-        # A launcher is the user's code, and may block or build a kernel.
-        return await anyio.to_thread.run_sync(job.start, abandon_on_cancel=True)
+        return await _launch_off_loop(dispatcher, job) if request.is_launcher else job.start()
     except BaseException:
         _withdraw(request)
         raise
+
+
+async def _launch_off_loop(dispatcher: Dispatcher, job: Job) -> Submission[Any]:
+    """A launcher may block or build a kernel. Threads wake in any order, so each lets the one before go."""
+    import anyio.to_thread
+
+    begun = threading.Event()
+    earlier, dispatcher.latest_launch = dispatcher.latest_launch, begun
+
+    def launch() -> Submission[Any]:
+        if earlier is not None:
+            earlier.wait(LAUNCH_ORDER_SECONDS)
+        begun.set()
+        return job.start()
+
+    try:
+        return await anyio.to_thread.run_sync(launch, abandon_on_cancel=True)
+    finally:
+        begun.set()
 
 
 def _attempt(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class _Local(threading.local):
     """The task or launcher that this thread is running."""
     parent: Submission[Any] | None = None
     """The submission whose task, launcher or done-callback this thread is running."""
+    serving: tuple[Any, AbstractContextManager[Any]] | None = None
+    """The executor or queue whose worker this thread is, and the turn that its tasks hold."""
 
 
 local = _Local()

@@ -16,6 +16,7 @@ from dselect.failures import Failure, Failures, drop_locals, log
 from dselect.job import Job
 from dselect.lifecycle import State
 from dselect.line import Line, Waiter
+from dselect.placement import Placement
 from dselect.selection import Candidate, Outcome, Report, Request
 from dselect.submission import Submission
 
@@ -45,6 +46,8 @@ class Dispatcher:
         self.failures = Failures()
         self.watchers: list[Callable[[Outcome], None]] = []
         self.open: dict[Submission[Any], None] = {}
+        self.latest_launch: threading.Event | None = None
+        """Set once the latest launcher from a coroutine has begun."""
         self._health = wiring.health()
         self._retries: list[_Retry] = []
         self._tickets = itertools.count(1)
@@ -86,7 +89,7 @@ class Dispatcher:
             if waiter is not None:
                 self.line.leave(waiter)
             ticket = self.inherited_ticket() or next(self._tickets)
-            return self._place(request, chosen, awake, Submission(ticket), ())
+            return self._place(request, chosen, awake, Submission(ticket, local.parent), ())
 
     def settle(
         self, job: Job, result: Any, error: BaseException | None, seconds: float, cancelled: bool = False
@@ -132,20 +135,26 @@ class Dispatcher:
         if self.stop_accepting():
             for submission in reversed(self.open.copy()):
                 submission.cancel()
-            if not self.open:
-                self.policy._release()
+            self.close_later()
+
+    def close_later(self) -> None:
+        """For a caller that cannot wait. If the interpreter exits first, it releases the policy itself."""
+        if not self.open:
+            self.policy._release()
+        elif not lifecycle.exiting:
+            threading.Thread(target=self.policy.close, name="dselect-close", daemon=True).start()
 
     def drain(self, timeout: float | None = None) -> bool:
         """Wait for what has been submitted so far, and for whatever that submits in turn."""
         deadline = None if timeout is None else time.monotonic() + timeout
         horizon = next(self._tickets)
-        # A task cannot wait for itself, nor for the task that may be waiting for it.
-        own = self.inherited_ticket()
-        while pending := [s for s in self.open.copy() if s._ticket < horizon and s._ticket != own]:
+        # A task cannot wait for itself, nor for the tasks that may be waiting for it.
+        own = set(local.parent._lineage()) if local.parent is not None else set()
+        while pending := [s for s in self.open.copy() if s._ticket < horizon and s not in own]:
             for submission in pending:
-                left = None if deadline is None else deadline - time.monotonic()
-                if not submission._wait_for_callbacks(left):
-                    return False
+                for wait in (submission.wait, submission._wait_for_callbacks):
+                    if not wait(None if deadline is None else deadline - time.monotonic()):
+                        return False
         return True
 
     def awake(self, request: Request) -> Sequence[Candidate]:
@@ -173,7 +182,7 @@ class Dispatcher:
     ) -> Job:
         candidate = chosen or min(request.candidates, key=attrgetter("in_flight"))
         job = Job(self, request, candidate, submission, tried)
-        submission._history.append((
+        submission._history.append(Placement(
             self.name, candidate, request.candidates, awake, request.eligible, request.refusals,
             chosen is None, request.explanation,
         ))  # fmt: skip
@@ -219,7 +228,7 @@ class Dispatcher:
             if self._wants_completion:
                 self._report(Outcome(_COMPLETION, *facts))
             for watcher in tuple(self.watchers):
-                watcher(Outcome(_COMPLETION, *facts))
+                _ask(watcher, Outcome(_COMPLETION, *facts))
 
     def _report(self, outcome: Outcome) -> None:
         try:
@@ -231,7 +240,7 @@ class Dispatcher:
     def _handle_failure(self, job: Job, error: BaseException) -> bool:
         """Record a failed attempt. True if the task will be tried again."""
         request, candidate, submission = job.request, job.candidate, job.submission
-        is_fault = candidate.backend.is_fault(error)
+        is_fault = _ask(candidate.backend.is_fault, error)
         if is_fault:
             self._health.record_fault(candidate, candidate.backend.now())
         submission._history.append([f"failed on {candidate.name!r} with {type(error).__name__}"])
@@ -240,7 +249,7 @@ class Dispatcher:
             and not request.is_launcher
             and len(job.tried) < request.task.retries
             and not lifecycle.exiting
-            and request.task.should_retry(error, is_fault)
+            and _ask(request.task.should_retry, error, is_fault)
         ):
             log.info("retrying task %r, which failed on %r with %r", request.name, candidate.name, error)
             submission._started = True
@@ -258,7 +267,9 @@ class Dispatcher:
             request, submission, tried = retry
             awake = self.awake(request)
             others = [c for c in awake if c not in tried] or [c for c in awake if c is not tried[-1]] or awake
-            if offered := [c for c in others if c.in_flight < c.capacity]:
+            offered: Sequence[Candidate] = [c for c in others if c.in_flight < c.capacity]
+            # A nested task's parent may be holding the capacity, and waiting for it.
+            if offered := offered or (others if submission._parent is not None else ()):
                 try:
                     chosen = self._select(request, offered)
                 except RuntimeError:
@@ -283,5 +294,15 @@ class Dispatcher:
                     drop_locals(error)
                 submission.set_exception(error)
         finally:
+            submission._parent = None
             del self.open[submission]
             submission._until_called_back.release()
+
+
+def _ask(hook: Callable[..., object], *args: object) -> bool:
+    """Call a hook while a job is being settled, where its error must not cost the task its ending."""
+    try:
+        return bool(hook(*args))
+    except Exception:
+        log.exception("%s raised", getattr(hook, "__qualname__", hook))
+        return False

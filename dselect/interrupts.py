@@ -1,7 +1,7 @@
 """Holds Ctrl-C back for the microseconds in which the books, or an executor's own locks, are half updated.
 
 `ThreadPoolExecutor.submit` takes locks in Python code: a `KeyboardInterrupt` in the wrong place leaves one
-held, and the worker blocked for ever. Waits and users' launchers are never shielded.
+held, and the worker blocked for ever. Waits, launchers, tasks and callbacks are never shielded.
 """
 
 # `signal.signal` converts to and from enums, which takes longer than all that is shielded.
@@ -30,7 +30,18 @@ def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
             raise KeyboardInterrupt
 
 
+def exposed(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Lift the shield, if one is up, around code of the user's that may take long."""
+    if getsignal(SIGINT) is not _hold or get_ident() != main_thread().ident:
+        return function(*args, **kwargs)
+    try:
+        signal(SIGINT, default_int_handler)
+        return function(*args, **kwargs)
+    finally:
+        signal(SIGINT, _hold)
+
+
 def _hold(number: int, frame: object) -> None:
     _held.append(number)
-    if len(_held) > 1:  # A hook or callback is blocking, and the user insists.
+    if len(_held) > 1:  # A hook is blocking, and the user insists.
         raise KeyboardInterrupt

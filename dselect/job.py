@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dselect.context import Scope, local
 from dselect.failures import log
-from dselect.interrupts import shielded
+from dselect.interrupts import exposed, shielded
 
 if TYPE_CHECKING:
     from dselect.dispatcher import Dispatcher
@@ -123,8 +123,15 @@ class Job(Scope):
 
     def start(self) -> Submission[Any]:
         """Hand the job to its back end, once. Whatever happens, the job will end."""
-        if self._handed_over:
-            return self.submission
+        if not self._handed_over:
+            next(self._hand_over())
+            if self._interrupt is not None:
+                raise self._interrupt
+        return self.submission
+
+    def _hand_over(self) -> Iterator[None]:
+        # A generator's frame forgets its caller. A plain one would tie a launcher's traceback to every frame
+        # above it, and so keep the arguments alive.
         try:
             self._handed_over = True
             if self.queues or self.begin():
@@ -134,28 +141,24 @@ class Job(Scope):
             is_ours = self._take_claim() or not self.queues
             if is_ours and not self.abandon(error) and isinstance(error, Exception):
                 log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
-            if not isinstance(error, Exception):
+            if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
-        if self._interrupt is not None:
-            raise self._interrupt
-        return self.submission
+        yield
 
     def execute(self, turn: AbstractContextManager[Any] = _ANY_TIME) -> None:
         """Run the task in this thread, holding `turn`, and end the job, unless it was cancelled first."""
+        outer, local.serving = local.serving, (self.target, turn)
         try:
             with turn:
                 if not self.begin():
                     return
-                result = self.run()
+                result = exposed(self.run)
         except BaseException as error:
             self.fail(error)
         else:
             self.finish(result)
-
-    def execute_if_behind(self, scope: Scope) -> None:
-        """Run in place if queued on the very resource whose worker is about to wait for it."""
-        if self.queues and isinstance(scope, Job) and scope.queues and scope.target is self.target:
-            self.execute()
+        finally:
+            local.serving = outer
 
     def withdraw(self) -> bool:
         """Cancel the job if it has not begun."""

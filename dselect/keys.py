@@ -41,8 +41,8 @@ def unwrap(launcher: Callable[..., Any]) -> tuple[Any, tuple[Any, ...], dict[str
 def launcher_family(launcher: Callable[..., Any]) -> Hashable:
     """A launcher's code, which a lambda made anew for every call still shares, and which holds no data."""
     function = unwrap(launcher)[0]
-    family: Hashable = getattr(function, "__code__", None) or (type(function), launcher_name(function))
-    return family
+    code: Hashable = getattr(function, "__code__", None)
+    return code or (type(function).__module__, type(function).__qualname__, launcher_name(function))
 
 
 def launcher_name(launcher: Callable[..., Any]) -> str:

@@ -48,6 +48,9 @@ def _disown_after_fork() -> None:
     for dispatcher in dispatchers:
         dispatcher.state = State.FORKED
         dispatcher.lock = threading.RLock()  # Its holder may not have come along.
+        for submission in dispatcher.open:
+            if not submission.done():
+                submission._disown(RuntimeError(f"this submission's policy {State.FORKED.value}"))
         for failure in dispatcher.failures.take():
             failure.mark_read()  # They are the parent's to report.
 

@@ -158,8 +158,14 @@ class PolicyBase(ABC):
 
     async def submit_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """`submit` for asyncio and Trio. It neither blocks the event loop nor holds a thread."""
-        await loop_bell().sleep(0)  # A loop of calls that never wait must still let others run.
-        return await admit_async(self.__dispatcher, self.__request(task, args, kwargs), self.__submit_timeout)
+        request = self.__request(task, args, kwargs)
+        submission = await admit_async(self.__dispatcher, request, self.__submit_timeout)
+        try:
+            await loop_bell().sleep(0)  # A loop of calls that never wait must still let others run.
+        except BaseException:
+            submission.cancel()
+            raise
+        return submission
 
     async def submit_and_wait_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:
         """`submit_and_wait` for asyncio and Trio. Cancelling it cancels the task, unless that has started."""
@@ -189,9 +195,13 @@ class PolicyBase(ABC):
 
     def close(self) -> None:
         """Wait for work in flight, log errors that nobody read, and release what the policy created."""
-        # The policy's own work can neither wait for itself nor join its own thread.
-        if self.__dispatcher.stop_accepting() and not self.__dispatcher.inherited_ticket():
-            self.__dispatcher.drain()
+        dispatcher = self.__dispatcher
+        if not dispatcher.stop_accepting():
+            return
+        if dispatcher.inherited_ticket():  # Its own work can neither wait for itself nor join its own thread.
+            dispatcher.close_later()
+        else:
+            dispatcher.drain()
             self._release()
 
     async def aclose(self) -> None:

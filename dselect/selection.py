@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -112,9 +113,8 @@ class Request:
 
     def renewed(self) -> Request:
         """The same call, without what the policy noted on it, for a retry."""
-        request = Request(self.task, self.args, self.kwargs, True)
-        request.is_launcher, request.work, request._key = self.is_launcher, self.work, self._key
-        request.eligible, request.refusals = self.eligible, self.refusals
+        request = copy.copy(self)
+        request.job = request.memo = request.predicted_seconds = request.explanation = None
         return request
 
     def _default_key(self) -> Hashable:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from dselect.bells import loop_bell
+from dselect.bells import LoopBell, loop_bell
 from dselect.context import local
+from dselect.interrupts import exposed
 from dselect.placement import Placement
 
 if TYPE_CHECKING:
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PENDING, _FINISHED = "PENDING", "FINISHED"
+# How often a waiting worker looks whether a retry has been queued behind it.
+RETRY_CHECK_SECONDS = 0.02
 
 
 class Submission(Future[T]):
@@ -33,11 +39,13 @@ class Submission(Future[T]):
     _failure: Failure | None = None
     _started = False
 
-    def __init__(self, ticket: int) -> None:
+    def __init__(self, ticket: int, parent: Submission[Any] | None) -> None:
         Future.__init__(self)
         self._ticket = ticket
-        self._history: list[Any] = []
-        """For `explain`: the fields of each placement, and lists of lines."""
+        self._parent = parent
+        """The submission whose task, launcher or callback made this one, until this one ends."""
+        self._history: list[Placement | list[str]] = []
+        self._bells: set[LoopBell] = set()
         # Plain locks are quicker than the future's condition, and Ctrl-C cannot leave one held by mistake.
         self._until_done = threading.Lock()
         self._until_called_back = threading.Lock()
@@ -51,17 +59,15 @@ class Submission(Future[T]):
         """Wait until the task is done, without raising its error. False if `timeout` came first."""
         if self._state != _PENDING:
             return True
-        if local.scope is not None and timeout is None and (job := self._job) is not None:
-            job.execute_if_behind(local.scope)
+        if local.serving is not None and (timeout is None or timeout > 0):
+            return self._wait_as_worker(*local.serving, timeout)
         return _pass_through(self._until_done, timeout)
 
     def result(self, timeout: float | None = None) -> T:
         if self.wait(timeout) and self._state == _FINISHED and self._exception is None:
-            value: T = self._result
-            return value
+            return cast(T, self._result)
         try:
-            self.exception(0)
-            return Future.result(self, 0)
+            raise cast(BaseException, self.exception(0))
         finally:
             del self  # The traceback holds this frame, and the submission holds the traceback.
 
@@ -85,7 +91,7 @@ class Submission(Future[T]):
             outer = local.parent
             try:
                 local.parent = done
-                fn(done)
+                exposed(fn, done)
             finally:
                 local.parent = outer
 
@@ -95,7 +101,7 @@ class Submission(Future[T]):
         """Why the task went where it did, and what it noted there, as text for people."""
         lines: list[str] = []
         for entry in self._history:
-            lines += Placement(*entry).lines() if isinstance(entry, tuple) else entry
+            lines += entry.lines() if isinstance(entry, Placement) else entry
         return "\n".join(lines)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -107,15 +113,43 @@ class Submission(Future[T]):
 
     async def _wait_async(self) -> None:
         bell = loop_bell()
-        Future.add_done_callback(self, lambda _: bell.ring())
-        await bell.sleep(None)
+        self._bells.add(bell)
+        try:
+            await bell.sleep(0 if self.done() else None)
+        finally:
+            self._bells.discard(bell)
+
+    def _wait_as_worker(self, target: Any, turn: AbstractContextManager[Any], timeout: float | None) -> bool:
+        """A worker that merely slept would never get to a job that is queued behind it, so it runs that."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.done() and (left := deadline - time.monotonic()) > 0:
+            if (job := self._job) is not None and job.queues and job.target is target:
+                job.execute(turn)
+            if self._job is job:
+                _pass_through(self._until_done, min(left, RETRY_CHECK_SECONDS))
+        return self.done()
 
     def _wait_for_callbacks(self, timeout: float | None) -> bool:
         return _pass_through(self._until_called_back, timeout)
 
+    def _lineage(self) -> Iterator[Submission[Any]]:
+        link: Submission[Any] | None = self
+        while link is not None:
+            yield link
+            link = link._parent
+
     def _invoke_callbacks(self) -> None:
         self._until_done.release()
+        for bell in tuple(self._bells):
+            bell.ring()
         Future._invoke_callbacks(self)  # type: ignore[attr-defined]
+
+    def _disown(self, error: Exception) -> None:
+        """In a forked child, where the task will never end and its callbacks are the parent's business."""
+        Future.__init__(self)
+        self._job, self._bells = None, set()
+        self._until_done.acquire(blocking=False)
+        self.set_exception(error)
 
     def _end_cancelled(self) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable
+from numbers import Integral
 from typing import Any, Self
 
 from dselect.backend import backend_for
@@ -46,7 +47,7 @@ class Task:
             raise TypeError(f"a task's name must be a string, not {name!r}: write Task('name', cpu=...)")
         if not name:
             raise ValueError("a task's name must not be empty: its timings are kept under it")
-        if not isinstance(retries, int) or not 0 <= retries <= MAX_RETRIES:
+        if not isinstance(retries, int | Integral) or not 0 <= retries <= MAX_RETRIES:
             raise ValueError(f"retries must be a whole number from 0 to {MAX_RETRIES}, not {retries!r}")
         if not isinstance(version, Hashable):
             raise TypeError(f"version must be a string or a number, not {version!r}")

@@ -107,6 +107,19 @@ def test_a_blocking_launcher_leaves_the_loop_running(run):
     run(main)
 
 
+@pytest.mark.asyncio
+async def test_tasks_and_launchers_start_in_the_order_of_their_calls(pool):
+    tasks, launchers = [], []
+    async with ds.RoundRobinPolicy([pool], capacity=2) as policy:
+        calls = [policy.submit_async, policy.submit_and_wait_async] * 50
+        task = ds.Task("append", cpu=tasks.append)
+        await asyncio.gather(*[call(task, n) for n, call in enumerate(calls)])
+        await asyncio.gather(*[call(lambda _, n: launchers.append(n), n) for n, call in enumerate(calls)])
+    assert tasks == list(range(100))
+    # The interpreter may still switch threads between one launcher's signal and its first line.
+    assert sum(n != due for due, n in enumerate(launchers)) <= 6
+
+
 def test_aclose_turns_waiting_coroutines_away(run, manual):
     policy = ds.RoundRobinPolicy(["a"], backend=manual, capacity=1)
 

@@ -92,6 +92,18 @@ def test_ending_a_job_twice_names_the_back_end(manual):
     assert counts(policy) == (1, 1, 0, 0, 0)
 
 
+def test_a_broken_is_fault_is_logged_and_loses_no_error(caplog):
+    class Careless(ManualBackend):
+        def is_fault(self, error):
+            return error.code == 5
+
+    backend = Careless()
+    submission = ds.RoundRobinPolicy(["a"], backend=backend).submit(TASK)
+    backend.jobs.pop().fail(KeyError())
+    assert isinstance(submission.exception(0), KeyError)
+    assert "Careless.is_fault" in caplog.text
+
+
 def test_an_exception_out_of_submit_fails_the_job():
     class Unplugged(ManualBackend):
         def submit(self, resource, job):

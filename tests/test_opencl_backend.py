@@ -83,6 +83,17 @@ def test_a_failed_build_carries_its_log_and_is_no_device_fault(queue):
         assert not policy.candidates[0].backend.is_fault(error)
 
 
+def test_a_returned_user_event_holds_up_no_later_launcher(queue):
+    gate = cl.UserEvent(queue.context)
+    with ds.FixedResourcePolicy([queue]) as policy:
+        waiting = policy.submit(lambda queue: gate)
+        try:
+            assert policy.submit(lambda queue: 1).result(10) == 1
+            assert not waiting.done()
+        finally:
+            gate.set_status(COMPLETE)
+
+
 def test_a_stalled_queue_holds_up_no_other(cl_context):
     stalled, working = (cl.CommandQueue(cl_context, properties=PROFILING) for _ in range(2))
     gate = cl.UserEvent(cl_context)

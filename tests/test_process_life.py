@@ -58,8 +58,9 @@ def test_a_forked_child_is_refused_and_exits_cleanly():
     done = python("""
         release = threading.Event()
         with ds.RoundRobinPolicy([ThreadPoolExecutor(1)]) as policy:
-            policy.submit(ds.Task("block", cpu=release.wait))
+            blocked = policy.submit(ds.Task("block", cpu=release.wait))
             if os.fork() == 0:
+                assert "fork" in str(blocked.exception())
                 try:
                     policy.submit(str)
                 except RuntimeError as error:

@@ -245,6 +245,7 @@ DAMAGE = {
     "not SQLite": lambda data: b"rubbish" * 100,
     "one byte": lambda data: b"S",
     "cut short": lambda data: data[: len(data) // 2],
+    "header garbled": lambda data: data[:16] + b"\x55" * 84 + data[100:],
     "header only": lambda data: data[:100],
     "last page zeroed": lambda data: data[:-4096] + bytes(4096),
     "schema garbled": lambda data: data.replace(b"CREATE TABLE timings", b"CREATE \xff\xfeBLE timings"),

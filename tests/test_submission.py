@@ -27,6 +27,11 @@ def blocker(policy):
     release.set()
 
 
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
 ECHO = ds.Task("echo", cpu=lambda value=None, **kwargs: value)
 
 
@@ -39,7 +44,9 @@ def test_any_keyword_reaches_the_task(policy):
     assert policy.submit_and_wait(ds.Task("keywords", cpu=dict), task=1, self=2) == {"task": 1, "self": 2}
 
 
-@pytest.mark.parametrize("error", [KeyError("k"), TimeoutError(), SystemExit(3), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    "error", [KeyError("k"), TimeoutError(), SystemExit(3), KeyboardInterrupt(), Falsy()]
+)
 def test_a_tasks_error_lands_with_its_type_and_traceback(policy, error):
     def explode():
         raise error
@@ -47,6 +54,8 @@ def test_a_tasks_error_lands_with_its_type_and_traceback(policy, error):
     submission = policy.submit(ds.Task("explode", cpu=explode))
     assert submission.wait(10) is True
     assert submission.exception() is error
+    with pytest.raises(type(error)):
+        submission.result()
     assert "in explode" in "".join(traceback.format_exception(error))
     assert counts(policy) == (1, 0, 1, 0, 0)
 
@@ -110,7 +119,9 @@ def test_callbacks_run_outside_the_lock(manual):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize(("fails", "as_launcher"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("fails", "as_launcher"), [(False, False), (True, False), (False, True), (True, True)]
+)
 def test_a_finished_submission_keeps_no_argument_alive(policy, fails, as_launcher):
     def body(*args):
         return 1 / (not fails)

@@ -106,6 +106,35 @@ def test_a_task_can_wait_for_a_child_queued_behind_itself():
     assert counts(policy) == (6, 6, 0, 0, 0)
 
 
+@pytest.mark.parametrize("timeout", [None, 10])
+def test_a_task_can_wait_for_a_child_that_is_retried(timeout):
+    divisors = [1, 0, 0]
+    child = ds.Task("child", cpu=lambda: 1 / divisors.pop(), retries=2)
+    with ThreadPoolExecutor(1) as pool, ds.FixedResourcePolicy([pool], capacity=1) as policy:
+        assert (
+            policy.submit_and_wait(ds.Task("parent", cpu=lambda: policy.submit(child).result(timeout))) == 1
+        )
+
+
+def test_a_callback_on_the_worker_can_wait_for_more_work():
+    release, results = threading.Event(), []
+    with ThreadPoolExecutor(1) as pool, ds.FixedResourcePolicy([pool]) as policy:
+        first = policy.submit(ds.Task("first", cpu=release.wait))
+        first.add_done_callback(lambda _: results.append(policy.submit_and_wait(ds.Task("abs", cpu=abs), -1)))
+        release.set()
+    assert results == [1]
+
+
+def test_a_task_can_wait_for_the_group_of_its_children():
+    def parent():
+        children = [policy.submit(ds.Task("child", cpu=int)) for _ in range(3)]
+        policy.submission_group().wait()
+        return [child.done() for child in children]
+
+    with ThreadPoolExecutor(1) as pool, ds.FixedResourcePolicy([pool]) as policy:
+        assert policy.submit_and_wait(ds.Task("parent", cpu=parent)) == [True] * 3
+
+
 def test_group_waits_for_everything_and_does_not_raise(manual):
     policy = ds.RoundRobinPolicy(["a"], backend=manual)
     group = policy.submission_group()
@@ -127,12 +156,16 @@ def test_close_waits_for_work_that_work_submits():
 
 
 def test_a_task_may_close_or_wait_for_its_own_policy():
-    policy = ds.FixedResourcePolicy()
+    class Watched(ds.FixedResourcePolicy):
+        def close_impl(self):
+            released.set()
+
+    policy, released = Watched(), threading.Event()
     assert policy.submit_and_wait(ds.Task("wait", cpu=policy.submission_group().wait)) is True
     assert policy.submit_and_wait(ds.Task("close", cpu=policy.close)) is None
     with pytest.raises(RuntimeError, match="closed"):
         policy.submit(str)
-    policy.close()
+    assert released.wait(10)
 
 
 def test_imap_is_ordered_lazy_and_bounded():

@@ -48,6 +48,7 @@ _SCHEMA = (
 )
 
 # From https://www.sqlite.org/fileformat.html: the magic text, user_version at 60, application_id at 68.
+_PAYLOAD_FRACTIONS = bytes([64, 32, 32])  # The same in every SQLite file.
 _HEADER = struct.Struct(">16s44xi4xi")
 _MAGIC = b"SQLite format 3\0"
 
@@ -139,6 +140,8 @@ def _check_header(path: Path) -> bool:
         return False
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise DamagedStoreError(path, "is damaged (it is not an SQLite file)")
+    if header[21:24] != _PAYLOAD_FRACTIONS:  # Then its marks below mean nothing either.
+        raise DamagedStoreError(path, "is damaged (its header is garbled)")
     _, version, application_id = _HEADER.unpack(header)
     _check_marks(path, application_id, version)
     return True
