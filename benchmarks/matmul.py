@@ -14,7 +14,7 @@ from harness import Figure, describe_machine, interleaved, print_figures, read_r
 import dselect as ds
 from dselect.gemm import matmul
 
-WARM_UP_CALLS = 12
+WARM_UP_CALLS = 3
 SHAPES = 12
 LEAST_FLOPS, MOST_FLOPS = 1e8, 1.2e10
 

@@ -38,7 +38,7 @@ def with_dselect(x):
 
 
 def median_seconds(layer, x):
-    """The first few calls build kernels and find the faster device; the median leaves them out."""
+    """The first calls build kernels and try devices; the median leaves them out."""
     seconds = []
     for _ in range(41):
         started = time.perf_counter()

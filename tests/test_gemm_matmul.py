@@ -21,6 +21,7 @@ from dselect.gemm.default import policy as default
 from dselect.selection import Outcome
 
 LARGE = np.ones((400, 400), "f4")
+TALL = np.ones((1024, 64), "f4")
 
 
 def run_python(code, **environment):
@@ -152,10 +153,10 @@ def test_a_product_that_suits_the_kernel_starts_there_and_is_measured_later(defa
     monkeypatch.setattr(default, "HEAD_START_SECONDS", 1e-6)  # any run uses up the tenth that it may
     policy = default_over(device=queue)
     for _ in range(9):
-        matmul(LARGE, LARGE, epilogue=abs)
+        matmul(TALL, TALL.T, epilogue=abs)
     assert counts(policy) == [0, 9]
     for _ in range(4):
-        matmul(LARGE, LARGE, epilogue=abs)
+        matmul(TALL, TALL.T, epilogue=abs)
     assert counts(policy)[0] >= 2
 
 
@@ -165,7 +166,7 @@ def test_a_head_start_gives_way_to_a_fault(default_over, queue, monkeypatch):
 
     monkeypatch.setattr("dselect.gemm.device.runner.multiply", fail)
     policy = default_over(device=queue)
-    assert [matmul(LARGE, LARGE, epilogue=abs)[0, 0] for _ in range(6)] == [400] * 6
+    assert [matmul(TALL, TALL.T, epilogue=abs)[0, 0] for _ in range(6)] == [64] * 6
     assert 1 <= policy.stats()["device"].failed < 6
 
 

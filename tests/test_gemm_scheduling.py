@@ -145,6 +145,7 @@ class Device:
 
     def __init__(self, seconds_per_row, start_seconds=0.0):
         self.seconds_per_row, self.start_seconds, self.rows = seconds_per_row, start_seconds, []
+        self.seconds_per_panel_row = 0.0  # on top, as when two threads land on one core
 
 
 class DeviceBackend(ds.BackendBase):
@@ -153,8 +154,11 @@ class DeviceBackend(ds.BackendBase):
     kind = "cpu"
 
     def __init__(self, monkeypatch):
-        self.jobs, result = [], ds.Submission.result
-        monkeypatch.setattr(ds.Submission, "result", lambda *args: self.finish_all() or result(*args))
+        self.jobs = []
+        for wait in ds.Submission.result, ds.Submission.exception:
+            monkeypatch.setattr(
+                ds.Submission, wait.__name__, lambda *args, wait=wait: self.finish_all() or wait(*args)
+            )
 
     def accepts(self, resource):
         return isinstance(resource, Device)
@@ -170,7 +174,8 @@ class DeviceBackend(ds.BackendBase):
             device, job = self.jobs.pop()
             product = job.run()
             device.rows.append(len(product))
-            job.finish(product, device.start_seconds + device.seconds_per_row * len(product))
+            seconds_per_row = device.seconds_per_row + device.seconds_per_panel_row * (len(product) < 768)
+            job.finish(product, device.start_seconds + seconds_per_row * len(product))
 
 
 @pytest.fixture
@@ -200,6 +205,23 @@ def test_each_device_gets_the_share_that_ends_the_product_soonest(split_anything
     assert shares[10:].count(rows) >= 17  # now and then the policy takes another look at a device
 
 
+def test_a_few_slow_panels_do_not_spoil_the_shares_for_good(split_anything, monkeypatch):
+    a, b, rng, largest_shares = integers(768, 8), integers(8, 8), np.random.default_rng(0), []
+    backend = DeviceBackend(monkeypatch)
+    for _ in range(12):
+        devices = [Device(1e-4, 0.008), Device(1e-4, 0.008)]
+        with ds.EarliestFinishPolicy(devices, backend=backend, submit_timeout=5) as policy:
+            for call in range(40):
+                for device in devices:
+                    is_unlucky = call < 8 and rng.random() < 0.6
+                    device.seconds_per_panel_row = rng.uniform(0.3e-4, 1.5e-4) if is_unlucky else 0.0
+                    device.rows.clear()
+                matmul(a, b, policy=policy)
+                if call >= 20:
+                    largest_shares.append(max(sum(device.rows) for device in devices) / len(a))
+    assert np.mean(largest_shares) < 0.54
+
+
 @pytest.fixture(params=["one context", "two contexts"])
 def twins(request, cl_device):
     import pyopencl as cl
@@ -209,8 +231,7 @@ def twins(request, cl_device):
     cores = cl_device.create_sub_devices([cl.device_partition_property.EQUALLY, 1])[:2]
     contexts = [cl.Context(cores)] * 2 if request.param == "one context" else [cl.Context([c]) for c in cores]
     profiling = cl.command_queue_properties.PROFILING_ENABLE
-    # On Intel's runtime a queue does not keep its context alive, so this frame must.
-    yield [cl.CommandQueue(context, core, profiling) for context, core in zip(contexts, cores, strict=True)]
+    return [cl.CommandQueue(context, core, profiling) for context, core in zip(contexts, cores, strict=True)]
 
 
 def test_twin_devices_share_one_product(twins):
@@ -220,6 +241,21 @@ def test_twin_devices_share_one_product(twins):
         assert matmul(a, resident(b), a, policy=policy) is a
     np.testing.assert_array_equal(a, expected)
     assert counts(policy) == [1, 1]
+
+
+def test_the_panel_of_a_faulty_device_runs_elsewhere_and_the_device_rests(twins, monkeypatch):
+    def multiply(queue, product, config):
+        if queue is twins[1]:
+            raise ds.DeviceError("lost")
+        np.matmul(product.a, product.b, out=product.out)
+
+    monkeypatch.setattr("dselect.gemm.device.runner.multiply", multiply)
+    a = integers(512, 512)
+    with ds.EarliestFinishPolicy(twins) as policy:
+        monkeypatch.setattr(type(policy.candidates[0].backend), "now", lambda self: 0.0)  # no rest ends
+        for _ in range(12):
+            np.testing.assert_array_equal(matmul(a, a, policy=policy), a @ a)
+    assert 1 <= list(policy.stats().values())[1].failed < 8
 
 
 def gate(bias):

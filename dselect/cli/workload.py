@@ -76,9 +76,8 @@ class Workload:
     def in_numpy(self) -> Array:
         """NumPy at its best: float16 goes through float32, and masks are expanded beforehand."""
         wide = np.promote_types(self.a.dtype, np.float32)
-        z: Array = np.asarray(self.a if self.masked_a is None else self.masked_a, wide) @ np.asarray(
-            self.b, wide
-        )
+        a = self.a if self.masked_a is None else self.masked_a
+        z: Array = np.asarray(a, wide) @ np.asarray(self.b, wide)
         if "epilogue" in self.options:
             z = self.options["epilogue"](z)
         if self.live_results is not None:

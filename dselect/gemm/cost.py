@@ -16,8 +16,12 @@ from dselect.keys import launcher_name, unwrap
 
 # Masks whose live shares are within a fifth of each other share a key.
 LIVE_STEPS_PER_DOUBLING = 4
-# Up to this k, an activation's passes over memory take NumPy about as long as the product itself.
-EPILOGUE_BOUND_K = 512
+# Up to this k, an activation's passes over memory take NumPy longer than the product itself.
+EPILOGUE_BOUND_K = 256
+# Each of these costs NumPy a millisecond or two, so saving it more than pays for reaching a device.
+CONVERTED_ELEMENTS = 1 << 19
+ACTIVATED_ELEMENTS = 1 << 20
+SKIPPED_MULTIPLY_ADDS = 1 << 28
 
 
 class Work(NamedTuple):
@@ -58,10 +62,11 @@ def work(call: Call) -> Work:
 
 def suits_kernel(call: Call) -> bool:
     """Whether a kernel should win clearly, by doing much less than NumPy would."""
+    size, dead_share = call.size, 1 - _live_share(call.out_mask) * _live_share(call.a_mask)
     return (
-        call.dtype.char == "e"
-        or (call.epilogue is not None and call.k <= EPILOGUE_BOUND_K)
-        or _live_share(call.out_mask) * _live_share(call.a_mask) <= 0.5
+        (call.dtype.char == "e" and call.a.size + call.b.size + size >= CONVERTED_ELEMENTS)
+        or (call.epilogue is not None and call.k <= EPILOGUE_BOUND_K and size >= ACTIVATED_ELEMENTS)
+        or (dead_share >= 0.5 and dead_share * size * call.k >= SKIPPED_MULTIPLY_ADDS)
     )
 
 

@@ -2,44 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Hashable
 from functools import partial
-from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
+from dselect.gemm import cost
 from dselect.gemm.call import Call
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.execute import execute
 from dselect.gemm.product import Product
 from dselect.gemm.residency import Resident
-from dselect.gemm.task import gemm, shares_our_memory
+from dselect.gemm.shares import Plan, replan
+from dselect.gemm.task import device_refusal, gemm, shares_our_memory
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy
 from dselect.submission import Submission
+from dselect.task import Task
 from dselect.timing.forecast import Forecast
 
 # Below this, about half a millisecond on one core, a second hand-off eats what a second device saves.
 LEAST_MULTIPLY_ADDS = 1 << 26
-# A split must promise to take at most this share of the time of the whole on the best device.
-WORTHWHILE = 0.9
-# New shares must promise to take at most this share of the time, or they would chase noise.
-WORTH_REBALANCING = 0.93
-# Shares come in this many steps per device, so that panels' shapes recur and their timings apply.
-STEPS_PER_DEVICE = 6
-# Cuts fall on multiples of this, as the kernels' tiles do, where the axis is long enough.
-ALIGNMENT = 16
-# Each panel of rows reads all of b, which fewer rows than this do not pay for.
-LEAST_ROWS = 128
+MAX_PLANS = 1024  # per policy
 
-Forecaster = Callable[[Product], list[Forecast]]
-
-
-class Part(NamedTuple):
-    """A panel, and how it would do on the device that it is meant for."""
-
-    panel: Product
-    forecast: Forecast
+# By policy and key. Threads may race on a plan, which at worst stands a little longer.
+_plans: WeakKeyDictionary[EarliestFinishPolicy, dict[Hashable, Plan]] = WeakKeyDictionary()
 
 
 def may_split(policy: EarliestFinishPolicy, call: Call) -> bool:
@@ -52,26 +41,30 @@ def may_split(policy: EarliestFinishPolicy, call: Call) -> bool:
 def run(policy: EarliestFinishPolicy, call: Call) -> tuple[Any, list[Any]]:
     """The result of the call, and the resources that worked on it."""
     resources: list[Any] = []
-    result = execute(call, lambda product: resources.extend(_multiply(policy, product, call.config)))
+    result = execute(call, lambda product: resources.extend(_multiply(policy, call, product)))
     return result, resources
 
 
-def _multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig | None) -> list[Any]:
-    """Submit the product whole or in panels, as ordinary tasks that the policy places, and wait for it."""
-    forecast = partial(_forecast, policy, config)
-    whole = forecast(product)
-    panels = _plan(forecast, product, whole)
+def _multiply(policy: EarliestFinishPolicy, call: Call, product: Product) -> list[Any]:
+    """Submit the product whole or in panels, each as a task of its own, and wait for it."""
+    plan = _plan(policy, call, product)
+    panels = plan.panels(product)
+    tasks = [_only_on(policy, silicon) for silicon in plan.shares] if len(panels) > 1 else [gemm]
     # Panels of columns interleave in memory, and OpenCL forbids buffers over overlapping host memory.
-    in_place = panels[0].n == product.n and all(shares_our_memory(each.candidate.target) for each in whole)
+    in_place = panels[0].n == product.n and all(shares_our_memory(each.target) for each in policy.candidates)
+
+    def submit(task: Task, panel: Product) -> Submission[Any]:
+        args, kwargs = _arguments(panel, call.config)
+        return policy.submit(task, *args, _unbatched(panel.out) if in_place else None, **kwargs)
+
     submissions: list[Submission[Any]] = []
     try:
-        for panel in panels:
-            args, kwargs = _arguments(panel, config)
-            submissions.append(
-                policy.submit(gemm, *args, _unbatched(panel.out) if in_place else None, **kwargs)
-            )
-        for panel, submission in zip(panels, submissions, strict=True):
-            result = submission.result()
+        submissions.extend(map(submit, tasks, panels))
+        for index, panel in enumerate(panels):
+            if tasks[index] is not gemm and _met_fault(policy, submissions[index]):
+                _plans[policy].clear()
+                submissions[index] = submit(gemm, panel)
+            result = submissions[index].result()
             if not in_place:
                 panel.out[...] = result
     except BaseException as error:
@@ -83,48 +76,40 @@ def _multiply(policy: EarliestFinishPolicy, product: Product, config: GemmConfig
     return [submission.resource for submission in submissions]
 
 
-def _plan(forecast: Forecaster, product: Product, whole: list[Forecast]) -> list[Product]:
-    """The panels to submit, largest first, so that the policy gives that one to the fastest device."""
-    if len(whole) < 2:
-        return [product]
-    panels = _cut(product, [1] * len(whole))
-    forecasts = forecast(panels[0])
-    if not forecasts or not all(each.is_timed for each in forecasts):
-        return panels  # each device needs a timing anyway, and a panel is a cheaper way to it than the whole
-    parts = [Part(panels[0], each) for each in forecasts]
-
-    # Equal panels stop being timed once unequal ones run. So the first round only finds the panels that
-    # have been running, and the second goes by their timings.
-    for _ in range(2):
-        shares = _balance(product, parts)
-        if shares is None:
-            break
-        panels = _cut(product, [steps for steps, _ in shares])
-        parts = [
-            Part(panel, next((each for each in forecast(panel) if each.candidate is was.candidate), was))
-            for panel, (_, was) in zip(panels, shares, strict=False)
-        ]
-    seconds = max(part.forecast.finish_seconds for part in parts)
-    return panels if seconds < WORTHWHILE * whole[0].finish_seconds else [product]
+def _plan(policy: EarliestFinishPolicy, call: Call, product: Product) -> Plan:
+    """The standing plan while it lasts. Other work in flight calls for one that counts the backlogs."""
+    forecast = partial(_forecast, policy, call.config)
+    plans, key = _plans.setdefault(policy, {}), cost.key(call)
+    if any(candidate.in_flight for candidate in policy.candidates):
+        return replan(forecast, product, None)
+    plan = plans.get(key)
+    if plan is None or plan.calls <= 0:
+        plan = replan(forecast, product, plan)
+    if len(plans) > MAX_PLANS:
+        plans.clear()
+    plans[key] = plan._replace(calls=plan.calls - 1)
+    return plan
 
 
-def _balance(product: Product, parts: list[Part]) -> list[tuple[int, Forecast]] | None:
-    """Shares in steps, largest first, if they would end clearly sooner than these parts do."""
-    total_steps = STEPS_PER_DEVICE * len(parts)
-    steps = [0] * len(parts)
+def _only_on(policy: EarliestFinishPolicy, silicon: int) -> Task:
+    """`gemm` for one processor. Left to choose, a policy with one stale timing puts two panels on another."""
+    targets = [each.target for each in policy.candidates if each.silicon == silicon]
 
-    def end_seconds(index: int, steps: int) -> float:
-        panel, forecast = parts[index]
-        share = steps / total_steps
-        return forecast.wait_seconds + forecast.seconds * share * product.out.size / panel.out.size
+    def accepts(target: Any, /, *args: Any, **kwargs: Any) -> str | None:
+        if any(target is each for each in targets):
+            return device_refusal(target, *args, **kwargs)
+        return "has a panel of its own"
 
-    for _ in range(total_steps):
-        steps[min(range(len(parts)), key=lambda index: end_seconds(index, steps[index] + 1))] += 1
-    used = sorted((index for index in range(len(parts)) if steps[index]), key=lambda index: -steps[index])
-    seconds = max(end_seconds(index, steps[index]) for index in used)
-    if seconds >= WORTH_REBALANCING * max(part.forecast.finish_seconds for part in parts):
-        return None
-    return [(steps[index], parts[index].forecast) for index in used]
+    task = copy.copy(gemm)
+    task.accepts, task.retries = accepts, 0
+    return task
+
+
+def _met_fault(policy: EarliestFinishPolicy, submission: Submission[Any]) -> bool:
+    error = submission.exception()
+    return error is not None and any(
+        each.backend.is_fault(error) for each in policy.candidates if each.resource is submission.resource
+    )
 
 
 def _forecast(policy: EarliestFinishPolicy, config: GemmConfig | None, product: Product) -> list[Forecast]:
@@ -134,24 +119,6 @@ def _forecast(policy: EarliestFinishPolicy, config: GemmConfig | None, product: 
     for each in sorted(forecasts, key=attrgetter("finish_seconds")):
         best.setdefault(each.candidate.silicon, each)
     return list(best.values())
-
-
-def _cut(product: Product, weights: Sequence[int]) -> list[Product]:
-    """Panels in these proportions, along whichever axis repeats the least work."""
-    parts = len(weights)
-    if product.batch >= STEPS_PER_DEVICE * parts or product.batch % parts == 0:
-        return [product.panel(batches=cut) for cut in _slices(product.batch, weights, 1)]
-    by_rows = product.m >= min(product.n_out, LEAST_ROWS * parts)
-    length = product.m if by_rows else product.n_out
-    unit = ALIGNMENT if length >= ALIGNMENT * STEPS_PER_DEVICE * parts else 1
-    cuts = _slices(length, weights, product.mask_block if product.masked else unit)
-    return [product.panel(rows=cut) if by_rows else product.panel(columns=cut) for cut in cuts]
-
-
-def _slices(length: int, weights: Sequence[int], unit: int) -> list[slice]:
-    ends = [round(length * total / sum(weights) / unit) * unit for total in accumulate(weights[:-1])]
-    edges = sorted({0, length, *(end for end in ends if end < length)})
-    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def _arguments(panel: Product, config: GemmConfig | None) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -93,11 +93,11 @@ def _key(*args: Any, **kwargs: Any) -> Hashable:
     return cost.key(parse(*args, **kwargs))
 
 
-def _accepts(resource: Any, /, *args: Any, **kwargs: Any) -> str | None:
+def device_refusal(resource: Any, /, *args: Any, **kwargs: Any) -> str | None:
     return queue_refusal(resource, parse(*args, **kwargs)) if is_queue(resource) else None
 
 
 # Raise the version when a kernel's speed changes much, to leave stored timings behind.
 gemm = GemmTask(
-    "gemm", cpu=_cpu, opencl=_opencl, work=_work, key=_key, accepts=_accepts, retries=1, version=1
+    "gemm", cpu=_cpu, opencl=_opencl, work=_work, key=_key, accepts=device_refusal, retries=1, version=1
 )

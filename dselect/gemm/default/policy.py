@@ -24,7 +24,7 @@ T = TypeVar("T")
 HAND_OFF_SECONDS = 0.0004
 # A product that suits the kernel runs there this long before NumPy is tried. By then the trial, and the
 # slow runs that follow it, cost a few percent.
-HEAD_START_SECONDS = 2.0
+HEAD_START_SECONDS = 1.0
 MAX_HEAD_STARTS = 64  # or a program whose shapes never repeat would never measure NumPy
 
 
@@ -80,7 +80,7 @@ class DefaultPolicy(EarliestFinishPolicy):
     def report_impl(self, report: Outcome) -> None:
         if report.kind is Report.COMPLETION and report.seconds is not None:
             if report.request.key in self._head_starts:
-                # No more than a part, since the run may have waited for a build.
+                # At most a tenth of it, since the run may have waited for a build.
                 self._head_starts[report.request.key] -= min(report.seconds, HEAD_START_SECONDS / 10)
             report = report._replace(seconds=self._fair_seconds(report, report.seconds))
         super().report_impl(report)

@@ -21,6 +21,7 @@ from dselect.gemm.fused.program import Fused
 from dselect.gemm.views import broadcasts_to
 
 _BOOL = np.dtype(bool)
+_ARRAY_TYPES = (np.ndarray, np.memmap, list, tuple, bool)  # other subclasses may redefine arithmetic
 _ON_BOOLEANS: dict[Any, str] = {
     np.add: "logical_or",
     np.bitwise_or: "logical_or",
@@ -90,9 +91,7 @@ class _Recording:
             return value
         if type(value) in (int, float):
             return value
-        if type(value) not in (np.ndarray, np.memmap, list, tuple, bool) and not isinstance(
-            value, np.generic
-        ):
+        if type(value) not in _ARRAY_TYPES and not isinstance(value, np.generic):
             self.refuse(f"it captures a {type(value).__name__}, not a NumPy array or a number")
         return np.asarray(value)
 
@@ -225,8 +224,10 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _split(self, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
         width = self.shape[-1]
-        halves = np.array_equal(indices_or_sections, 2) or np.array_equal(indices_or_sections, [width // 2])
-        if not halves or axis not in (-1, self.ndim - 1):
+        if np.asarray(indices_or_sections).tolist() not in (2, [width // 2]) or axis not in (
+            -1,
+            self.ndim - 1,
+        ):
             self._recording.refuse("it splits the product other than into two column halves")
         return [self._columns(range(width // 2)), self._columns(range(width // 2, width))]
 
