@@ -64,8 +64,11 @@ class ThreadBackend(ExecutorBackend):
             isinstance(resource, ThreadPoolExecutor) and type(resource).__name__ != "InterpreterPoolExecutor"
         )
 
-    def _submit_task(self, executor: Executor, job: Job) -> None:
-        executor.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
+    def submit(self, resource: Executor, job: Job) -> None:
+        if job.queues:
+            resource.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
+        else:
+            _launch(job)
 
 
 class ProcessBackend(ExecutorBackend):

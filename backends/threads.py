@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from dselect import lifecycle
 from dselect.failures import log
 from dselect.interrupts import shielded
 
@@ -28,7 +29,7 @@ class WaitingThreads:
         shielded(self._put, call)
 
     def join(self) -> None:
-        for thread in self._threads.copy():
+        for thread in () if lifecycle.exiting else self._threads.copy():
             thread.join()
 
     def _put(self, call: Callable[[], None]) -> None:

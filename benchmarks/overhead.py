@@ -80,6 +80,7 @@ def import_time():
 
 def main():
     print(describe_machine())
+    print("Wake-ups are cheapest, and so the ratios highest, on one core: try `taskset -c 0` too.")
     figures = [round_trip(policy_type, EMPTY, "Task", target) for policy_type, target in TARGETS.items()]
     figures.append(round_trip(ds.DynamicLoadPolicy, lambda pool: pool.submit(nothing), "launcher", 1.5))
     print_figures([*figures, asyncio.run(async_round_trip()), import_time()])

@@ -41,7 +41,7 @@ class _Local(threading.local):
     """The task or launcher that this thread is running."""
     parent: Submission[Any] | None = None
     """The submission whose task, launcher or done-callback this thread is running."""
-    serving: tuple[Any, AbstractContextManager[Any]] | None = None
+    serving: tuple[Any, AbstractContextManager[Any] | None] | None = None
     """The executor or queue whose worker this thread is, and the turn that its tasks hold."""
 
 

@@ -14,11 +14,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _held: list[int] = []
+_main_ident = main_thread().ident
 
 
 def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     # Only the main thread is interrupted. Any other handler is the program's own, or an outer shield.
-    if get_ident() != main_thread().ident or getsignal(SIGINT) is not default_int_handler:
+    if getsignal(SIGINT) is not default_int_handler or get_ident() != _main_ident:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, _hold)
@@ -32,13 +33,19 @@ def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 def exposed(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Lift the shield, if one is up, around code of the user's that may take long."""
-    if getsignal(SIGINT) is not _hold or get_ident() != main_thread().ident:
+    if getsignal(SIGINT) is not _hold or get_ident() != _main_ident:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, default_int_handler)
         return function(*args, **kwargs)
     finally:
         signal(SIGINT, _hold)
+
+
+def adopt_this_thread() -> None:
+    """In a forked child, the thread that forked is the main one."""
+    global _main_ident
+    _main_ident = get_ident()
 
 
 def _hold(number: int, frame: object) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from dselect.dispatcher import Dispatcher
     from dselect.selection import Candidate, Request
     from dselect.submission import Submission
-
-_ANY_TIME = nullcontext()
 
 
 class Job(Scope):
@@ -48,8 +47,8 @@ class Job(Scope):
         self._interrupt: BaseException | None = None
         self.queues = candidate.backend.cancellable and not request.is_launcher
         """Whether it waits in this process, where it can still be cancelled."""
-        self._claim = [True]
-        """Starting and cancelling race to pop this, which is atomic."""
+        self._claim = threading.Lock()
+        """Starting and cancelling race to take this, and nobody gives it back."""
 
     def run(self) -> Any:
         """Call the launcher or the task's implementation, and return its value."""
@@ -138,18 +137,18 @@ class Job(Scope):
                 self.candidate.backend.submit(self.target, self)
         except BaseException as error:
             # A worker that has claimed the job ends it itself, however `submit` was interrupted.
-            is_ours = self._take_claim() or not self.queues
+            is_ours = self._claim.acquire(False) or not self.queues
             if is_ours and not self.abandon(error) and isinstance(error, Exception):
                 log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         yield
 
-    def execute(self, turn: AbstractContextManager[Any] = _ANY_TIME) -> None:
+    def execute(self, turn: AbstractContextManager[Any] | None = None) -> None:
         """Run the task in this thread, holding `turn`, and end the job, unless it was cancelled first."""
         outer, local.serving = local.serving, (self.target, turn)
         try:
-            with turn:
+            with turn or threading.Lock():
                 if not self.begin():
                     return
                 result = exposed(self.run)
@@ -162,7 +161,7 @@ class Job(Scope):
 
     def withdraw(self) -> bool:
         """Cancel the job if it has not begun."""
-        return shielded(lambda: self._take_claim() and self.cancel())
+        return shielded(lambda: self._claim.acquire(False) and self.cancel())
 
     def cancel(self) -> bool:
         return shielded(self.dispatcher.settle, self, None, CancelledError(), 0.0, cancelled=True)
@@ -183,16 +182,10 @@ class Job(Scope):
 
     def begin(self) -> bool:
         """Claim the job for running. False if it was cancelled."""
-        if not self._take_claim():
+        if not self._claim.acquire(False):
             return False
         self.submission._started = True
         return True
-
-    def _take_claim(self) -> bool:
-        try:
-            return self._claim.pop()
-        except IndexError:
-            return False
 
     @property
     def _backend_name(self) -> str:

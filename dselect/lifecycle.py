@@ -10,6 +10,8 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
+from dselect import interrupts
+
 if TYPE_CHECKING:
     from dselect.dispatcher import Dispatcher
 
@@ -45,6 +47,7 @@ def _close_policies() -> None:
 
 
 def _disown_after_fork() -> None:
+    interrupts.adopt_this_thread()
     for dispatcher in dispatchers:
         dispatcher.state = State.FORKED
         dispatcher.lock = threading.RLock()  # Its holder may not have come along.

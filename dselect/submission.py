@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import math
 import threading
 import time
@@ -26,6 +27,16 @@ _PENDING, _FINISHED = "PENDING", "FINISHED"
 RETRY_CHECK_SECONDS = 0.02
 
 
+class _StateLock(_thread.RLock):
+    """Guards the future's state. Nobody waits on it, so there is nobody to notify."""
+
+    def notify_all(self) -> None:
+        pass
+
+    def wait(self, timeout: float) -> None:
+        pass
+
+
 class Submission(Future[T]):
     """An accepted task: a `concurrent.futures.Future` that can also be awaited.
 
@@ -40,17 +51,25 @@ class Submission(Future[T]):
     _started = False
 
     def __init__(self, ticket: int, parent: Submission[Any] | None) -> None:
-        Future.__init__(self)
+        self._reset()
         self._ticket = ticket
         self._parent = parent
         """The submission whose task, launcher or callback made this one, until this one ends."""
         self._history: list[Placement | list[str]] = []
-        self._bells: set[LoopBell] = set()
-        # Plain locks are quicker than the future's condition, and Ctrl-C cannot leave one held by mistake.
+        # Plain locks are quicker to wait on than a condition, and Ctrl-C cannot leave one held by mistake.
         self._until_done = threading.Lock()
         self._until_called_back = threading.Lock()
         self._until_done.acquire()
         self._until_called_back.acquire()
+
+    def _reset(self) -> None:
+        # What `Future.__init__` does, but for its `Condition`, which would cost as much as all of the rest.
+        self._condition = _StateLock()  # type: ignore[assignment]
+        self._state = _PENDING
+        self._result = self._exception = None
+        self._waiters: list[Any] = []
+        self._done_callbacks: list[Any] = []
+        self._bells: list[LoopBell] = []
 
     def done(self) -> bool:
         return self._state != _PENDING  # Having started is `_started`, so that a launcher's can be cancelled.
@@ -65,7 +84,7 @@ class Submission(Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         if self.wait(timeout) and self._state == _FINISHED and self._exception is None:
-            return cast(T, self._result)
+            return self._result  # type: ignore[return-value]
         try:
             raise cast(BaseException, self.exception(0))
         finally:
@@ -113,13 +132,15 @@ class Submission(Future[T]):
 
     async def _wait_async(self) -> None:
         bell = loop_bell()
-        self._bells.add(bell)
+        self._bells.append(bell)
         try:
             await bell.sleep(0 if self.done() else None)
         finally:
-            self._bells.discard(bell)
+            self._bells.remove(bell)
 
-    def _wait_as_worker(self, target: Any, turn: AbstractContextManager[Any], timeout: float | None) -> bool:
+    def _wait_as_worker(
+        self, target: Any, turn: AbstractContextManager[Any] | None, timeout: float | None
+    ) -> bool:
         """A worker that merely slept would never get to a job that is queued behind it, so it runs that."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not self.done() and (left := deadline - time.monotonic()) > 0:
@@ -142,12 +163,13 @@ class Submission(Future[T]):
         self._until_done.release()
         for bell in tuple(self._bells):
             bell.ring()
-        Future._invoke_callbacks(self)  # type: ignore[attr-defined]
+        if self._done_callbacks:
+            Future._invoke_callbacks(self)  # type: ignore[attr-defined]
 
     def _disown(self, error: Exception) -> None:
         """In a forked child, where the task will never end and its callbacks are the parent's business."""
-        Future.__init__(self)
-        self._job, self._bells = None, set()
+        self._reset()
+        self._job = None
         self._until_done.acquire(blocking=False)
         self.set_exception(error)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from dataclasses import dataclass
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -99,7 +100,8 @@ class Trace:
             self.close()
 
 
-class _Follower(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class _Follower:
     """The watcher that one trace has put on one policy, which calls it under its lock."""
 
     trace: Trace
