@@ -49,6 +49,9 @@ MORE_PROBLEMS = (
     (8, 8, 4096, "float64"),
     (1, 1, 4096, "float32"),
     (3, 5, 7, "float32"),
+    (512, 4, 512, "float32"),
+    (512, 2, 512, "float64"),
+    (4096, 4096, 1, "float64"),
     (256, 256, 256, "float64"),
 )
 CLANG = shutil.which("clang-19")

@@ -93,6 +93,16 @@ def test_a_processor_reads_a_reversed_view_in_place(queue):
     assert (first, wrapped.strides) == (view.ctypes.data, (63, -14, 1))
 
 
+def test_a_driver_that_copies_what_is_off_its_alignment_gets_aligned_memory(queue, monkeypatch):
+    monkeypatch.setattr(workspace(queue), "works_at_any_address", False)
+    view = normal((1, 1, 64))[..., 1:]
+    with Session(queue) as session:
+        wrapped = session.read(view)
+        start = wrapped.buffer.hostbuf.ctypes.data
+    assert start % workspace(queue).alignment_bytes == 0
+    assert start + wrapped.offset * view.itemsize == view.ctypes.data
+
+
 def test_a_driver_that_works_on_copies_fills_only_out(queue, monkeypatch):
     monkeypatch.setattr(workspace(queue), "works_in_host_memory", False)
     frame = np.zeros((1, 200, 205), "float32")

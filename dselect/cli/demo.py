@@ -1,4 +1,4 @@
-"""Sends one mixed batch of matrix products through each policy, on this machine's devices.
+"""Send one mixed batch of matrix products through each policy, on this machine's devices.
 
 Every result is checked against NumPy in double precision. The exit status is 1 if any is wrong.
 """

@@ -1,4 +1,4 @@
-"""Shows the resources that dselect.discover() finds here, and what it leaves out and why.
+"""Show the resources that dselect.discover() finds here, and what it leaves out and why.
 
 DSELECT_DEVICES restricts them, for example to cpu,gpu1 or to opencl.
 """

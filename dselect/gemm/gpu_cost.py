@@ -100,11 +100,15 @@ def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
     data = sums + (2 if STAGES[kernel] == 2 else 1) * fragments + prefetched
 
     if family not in ("cdna", "rdna"):
-        # Without barriers in its way, ptxas reads a step ahead by itself.
-        return data + {"single": 8 + data // 10, "direct": fragments + 16}.get(kernel, 22)
+        if STAGES[kernel] < 2:  # Without barriers in its way, ptxas reads a step ahead by itself.
+            return data + (8 + data // 10 if kernel == "single" else fragments + 16)
+        # It reads further ahead for the largest tiles, and for single sums in a tall block.
+        is_thin = sums == words and layout.block_m > layout.block_n
+        return data + 21 + max(0, sums - 64) * 5 // 8 + 5 * words * is_thin
     if STAGES[kernel] < 2:
         return data + 10
-    addresses = 12 + layout.block_k * 3 // 8  # Paired local reads reach only so far from their base.
+    # Paired local reads reach only so far from their base, and the smallest tiles make few of them.
+    addresses = 12 + layout.block_k * (3 if sums > 2 * words else 1) // 8
     if kernel == "pipelined" and family == "cdna" and words == 1:
         return data + addresses + sums // 2  # Packed multiply-adds need their operands in aligned pairs.
     return data + addresses + data // (5 if family == "rdna" and words == 2 else 16)

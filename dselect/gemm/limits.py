@@ -1,6 +1,7 @@
 """The limits of each known architecture, and of live devices."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -199,7 +200,7 @@ def hardware(name: "str | cl.Device | Hardware") -> Hardware:
             raise ValueError(f"unknown architecture {name!r}; choose from {', '.join(KNOWN)}") from None
     if not hasattr(name, "max_compute_units"):
         raise TypeError(f"expected an architecture's name or a pyopencl.Device, not {name!r}")
-    return _ask_once(name) if type(name).__hash__ else _ask(name)
+    return _ask_once(name) if isinstance(name, Hashable) else _ask(name)
 
 
 def _ask(device: "cl.Device") -> Hardware:

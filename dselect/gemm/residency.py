@@ -85,6 +85,10 @@ class Resident(Pinned):
     def missing_bytes(self, resource: Any) -> int:
         if isinstance(resource, ThreadPoolExecutor):
             return 0
+        if hasattr(resource, "int_ptr"):  # a queue, whose copies may lie with a stand-in for it
+            from dselect.gemm.device.workspace import usable
+
+            resource = usable(resource)
         place = getattr(resource, "context", None), getattr(resource, "device", None)
         forms = [self, *(form for form in list(self._derived.values()) if form.shape == self.shape)]
         with _lock:

@@ -1,7 +1,6 @@
 """Measure the heuristic's best few configurations on a live device, and check what they compute."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.errors import DeviceError
+from dselect.gemm.call import memory_bytes
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
 from dselect.gemm.product import Array, Product
@@ -36,7 +36,7 @@ def check_memory(desc: GemmDesc) -> None:
     # The operands, then the same again for NumPy's reference or the kernel's packed copies.
     elements = desc.batch * (desc.m * desc.k + desc.k * desc.n + desc.m * desc.n)
     needed = elements * (desc.dtype.itemsize + desc.accumulator_bytes)
-    if hasattr(os, "sysconf") and needed > (have := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (have := memory_bytes()):
         raise MemoryError(
             f"tuning {desc.m} x {desc.n} x {desc.k} needs {needed / 2**30:,.1f} GiB, "
             f"over the limit of this machine's memory, {have / 2**30:,.1f} GiB"

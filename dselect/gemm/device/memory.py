@@ -1,7 +1,6 @@
 """How kernels see host arrays, and how long those and the device's buffers must live."""
 
 import contextlib
-from collections.abc import Sequence
 from types import SimpleNamespace, TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -84,7 +83,11 @@ class Session:
         self._to_copy: list[tuple[Array, Array]] = []  # A stand-in, and the output that it stands for.
 
     def read(self, array: Array) -> DeviceArray:
-        """Let kernels read `array` where it is. Only a view spread wider than any buffer is copied."""
+        """Let kernels read `array` where it is. Only a view spread wider than any buffer is copied.
+
+        Buffers may overlap, as in `a @ a.T`, which OpenCL leaves undefined. It is harmless here: a driver
+        either works in place, as `write` makes sure, or reads copies of memory that no kernel changes.
+        """
         wrapped = self._wrap(array, cl.mem_flags.READ_ONLY)
         if wrapped is None:
             dense = np.broadcast_to(compact(array).copy(order="K"), array.shape)
@@ -115,7 +118,7 @@ class Session:
         self._borrowed.remove(buffer)
 
     def launch(
-        self, kernel: cl.Kernel, global_size: Sequence[int], local_size: Sequence[int] | None, *args: Any
+        self, kernel: cl.Kernel, global_size: tuple[int, ...], local_size: tuple[int, ...], *args: Any
     ) -> None:
         """Run `kernel` after all that came before. Arguments are buffers, `None`, NumPy scalars or bytes."""
         if "_dselect_typed" not in vars(kernel):  # Left to guess, PyOpenCL takes 7 us for each scalar.
@@ -161,13 +164,17 @@ class Session:
         return dense
 
     def _wrap(self, array: Array, access: int) -> DeviceArray | None:
-        first = array.ctypes.data
-        before, after = span(array)
-        # Drivers copy a buffer that starts off their alignment. The bytes gained lie in the same page.
-        before += (first - before) % self.workspace.alignment_bytes
-        if before + after > self.workspace.largest_buffer_bytes:
+        """A buffer over the array's own memory, or None if that is more than a buffer can span."""
+        if array.flags.forc and self.workspace.works_at_any_address:  # The usual case, and much the quicker.
+            before, memory = 0, array
+        else:
+            first = array.ctypes.data
+            before, after = span(array)
+            # Other drivers copy what starts off their alignment. The bytes gained lie in the same page.
+            before += (first - before) % self.workspace.alignment_bytes
+            memory = memory_at(first - before, before + after)
+        if memory.nbytes > self.workspace.largest_buffer_bytes:
             return None
-        memory = memory_at(first - before, before + after)
         buffer = cl.Buffer(self.workspace.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
         self._alive.append((array, buffer))
         return DeviceArray(buffer, before // array.itemsize, element_strides(array))

@@ -24,7 +24,8 @@ class Shape(NamedTuple):
 
 
 def shape_of(product: Product) -> Shape:
-    return Shape(*product.out.shape, product.a.shape[2])
+    batch, rows, columns = product.out.shape
+    return Shape(batch, rows, columns, product.a.shape[2])
 
 
 def buffer_bytes(shape: Shape, desc: GemmDesc, config: GemmConfig) -> tuple[int, int, int]:

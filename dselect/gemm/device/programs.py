@@ -54,7 +54,7 @@ def _build(space: Workspace, source: str, name: str) -> cl.Program:
         flags.append("-Dalways_inline=noinline")
 
     def build(cache_dir: Any) -> cl.Program:
-        return cl.Program(space.context, source).build(flags, [space.device], cache_dir)
+        return cast(cl.Program, cl.Program(space.context, source).build(flags, [space.device], cache_dir))
 
     try:
         with _compiler_chatter_ignored():

@@ -30,6 +30,9 @@ class Workspace:
         self.largest_buffer_bytes: int = device.max_mem_alloc_size
         self.memory_bytes: int = device.global_mem_size
         self.alignment_bytes: int = min(device.mem_base_addr_align // 8, mmap.PAGESIZE)
+        # Intel's runtime silently copies an unaligned buffer around every command, which no probe can see.
+        is_pocl = device.platform.name == "Portable Computing Language"
+        self.works_at_any_address = is_pocl and bool(device.type & cl.device_type.CPU)
         self.pool = BufferPool(context, device)
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
 
@@ -48,7 +51,7 @@ class Workspace:
         start = (self.alignment_bytes - memory.ctypes.data) % (2 * self.alignment_bytes)
         probe = memory[start : start + 6]
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
-        cl.enqueue_fill_buffer(self.copy_queue, buffer, np.uint8(1), 0, probe.size).wait()
+        cl.enqueue_fill_buffer(self.copy_queue, buffer, np.ones(1, np.uint8), 0, probe.size).wait()
         return bool(probe.all())
 
 
