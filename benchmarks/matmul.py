@@ -53,6 +53,9 @@ def tiny():
 
 def plain():
     """Shapes spread evenly, by flops, over DeepBench's, with the products that only just count."""
+    started = time.perf_counter()
+    ds.discover()  # or it would fall on whichever shape is running when matmul first needs it
+    yield Figure("Discovery, once per process", time.perf_counter() - started, unit=" s")
     shapes = {
         (int(row["m"]), int(row["n"]), int(row["k"])) for row in read_rows("deepbench_gemm_problems.csv")
     }

@@ -132,8 +132,8 @@ def test_a_lease_for_the_plain_product_drops_no_option(numpy_only):
 def test_on_one_processor_a_plain_product_is_tried_elsewhere_only_once_it_has_run_for_long(
     numpy_only, sixteenths, monkeypatch
 ):
-    monkeypatch.setattr(route, "BEFORE_BUILD_SECONDS", 3.0)
-    for _ in range(48):
+    monkeypatch.setattr(route, "BEFORE_BUILD_SECONDS", 6.0)
+    for _ in range(96):
         matmul(LARGE, LARGE)
     assert counts(numpy_only) == [0]
     matmul(LARGE, LARGE)
@@ -144,7 +144,7 @@ def test_with_a_second_processor_a_plain_product_is_soon_split(default_over, six
     a = np.ones((512, 512), "f4")
     with ThreadPoolExecutor(1) as other:
         policy = default_over(other=other)
-        for _ in range(33):
+        for _ in range(81):
             np.testing.assert_array_equal(matmul(a, a), a * 512)
     assert counts(policy) == [1, 1]
 

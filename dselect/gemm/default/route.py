@@ -15,7 +15,7 @@ from dselect.gemm.views import Array
 
 # Products that suit NumPy stay there until they have taken this long in all, as discovery takes half a
 # second. So a short program starts no driver, and a long one misses a GPU only briefly.
-BEFORE_DISCOVERY_SECONDS = 2.0
+BEFORE_DISCOVERY_SECONDS = 5.0
 # On NumPy's own processor a kernel wins them by little, and may take over a second to build. Each kind
 # stays until that would cost a few percent.
 BEFORE_BUILD_SECONDS = 30.0
