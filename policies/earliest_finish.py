@@ -37,60 +37,73 @@ class EarliestFinishPolicy(LearningPolicy):
         return chosen
 
     def _choose(self, call: Call, request: Request) -> Forecast | None:
-        schedule = self._schedule
-        offered = request.candidates
         # A resource that is only full may be worth waiting for.
-        considered = offered
+        offered = considered = request.candidates
         if len(offered) < len(request.eligible):
             considered = [each for each in request.eligible if each.in_flight or each in offered]
-        call.forecasts = forecasts = self._forecasts(call, request, considered)
+        call.forecasts = known = on_offer = self._forecasts(call, request, considered)
         if len(request.eligible) == 1:
             call.reason = "no other resource can run it"
-            return forecasts[0]
+            return known[0]
+        if considered is not offered:
+            on_offer = [each for each in known if each.candidate in offered]
 
-        free = forecasts
-        if self._in_flight:
-            free = [each for each in free if schedule.is_free(each.candidate) and each.candidate in offered]
         if not call.family.is_calibrated:
-            if newcomer := self._newcomer(call, [each for each in forecasts if each.candidate in offered]):
-                return newcomer
-            forecasts = [each for each in forecasts if each.seconds < math.inf]
+            if newcomer := self._newcomer(call, on_offer):
+                return None if self._schedule.is_held(newcomer) else newcomer
+            known = [each for each in known if each.seconds < math.inf]
             # With nothing to compare, any place is a gamble, and a timing that is on its way is worth a wait.
-            stake_seconds = forecasts[0].seconds if forecasts else math.inf
-            if len(forecasts) < 2 and schedule.expects_first_timing(call.forecasts, stake_seconds):
+            stake_seconds = known[0].seconds if known else math.inf
+            if len(known) < 2 and self._schedule.expects_first_timing(call.forecasts, stake_seconds):
                 return None
-            if not forecasts:
-                return min(free, key=lambda each: call.family.profile_of(each).tries, default=None)
+            if not known:
+                return min(self._schedule.free(on_offer), key=call.family.tries_of, default=None)
+        return self._soonest(call, known, on_offer)
 
-        best = schedule.cheapest(forecasts)
+    def _soonest(self, call: Call, known: list[Forecast], on_offer: list[Forecast]) -> Forecast | None:
+        schedule = self._schedule
+        known = schedule.without_gambles(call, known)
+        best = schedule.cheapest(known)
         call.reason = "it should finish the work soonest"
-        if trial := self._explorer.pick_trial(call, best, free, schedule.can_afford):
-            return trial
-        if best.candidate in offered and schedule.has_room(call, best):
+        rivals = schedule.rivals(best, on_offer)
+        if trial := self._explorer.pick_trial(call, best, rivals, schedule.can_afford):
+            return None if schedule.is_held(trial) else trial
+        if best in on_offer and schedule.has_room(call, best):
             return best
 
         # The best place is worth waiting for, unless that leaves another idle for want of little.
         call.reason = "it is idle, and the resource that would finish sooner has enough to do"
-        second = min(free, key=_by_finish, default=None)
+        idle = [each for each in schedule.free(known) if each in on_offer]
+        second = min(idle, key=_by_finish, default=None)
         return second if second and schedule.is_within_slack(second, best) else None
 
-    def _newcomer(self, call: Call, offered: Sequence[Forecast]) -> Forecast | None:
+    def _newcomer(self, call: Call, on_offer: list[Forecast]) -> Forecast | None:
         """A resource that lacks a timing, if this call is a safe one to give it."""
-        call.reason = "it has yet to be timed, and this call is small enough to find out with"
-        schedule, profile_of = self._schedule, call.family.profile_of
-        untimed = [each for each in offered if not each.is_timed]
-        for each in sorted(untimed, key=lambda each: (each.candidate.in_flight, profile_of(each).tries)):
-            profile = profile_of(each)
-            if schedule.is_free(each.candidate):
-                # One with more workers than calibration needs, or with a broken timer, still helps a burst.
-                is_wanted = profile.needs_calibration or (self._in_flight and not profile.last_run_failed)
-            else:  # Other tasks may keep it busy for good.
-                is_wanted = (
-                    profile.needs_calibration and not profile.in_flight and schedule.is_within_horizon(each)
-                )
-            if is_wanted and self._explorer.is_small(call):
+        schedule, family = self._schedule, call.family
+        untried = [each for each in call.forecasts if not (each.is_timed or family.tries_of(each))]
+        if len(call.forecasts) - len(untried) < 2:
+            # One resource's time says nothing of how it compares, so a second is no more of a risk than it.
+            for each in schedule.free(on_offer):
+                if each in untried:
+                    call.reason = "it has yet to be timed, and no other is known to be better"
+                    return each
+
+        untimed = [each for each in on_offer if not each.is_timed]
+        for each in sorted(untimed, key=lambda each: (each.candidate.in_flight, family.tries_of(each))):
+            if self._wants_a_run(call, each, on_offer) and self._explorer.is_small(call):
+                call.reason = "it has yet to be timed, and this call is small enough to find out with"
                 return each
         return None
+
+    def _wants_a_run(self, call: Call, untimed: Forecast, on_offer: list[Forecast]) -> bool:
+        schedule, profile = self._schedule, call.family.profile_of(untimed)
+        if schedule.is_free(untimed):
+            # One with more workers than calibration needs, or with a broken timer, still helps a burst.
+            return profile.needs_calibration or bool(self._in_flight and not profile.last_run_failed)
+        if schedule.is_held(untimed) and schedule.free(on_offer):
+            return False  # Waiting for its processor would leave another resource idle.
+        # Other tasks, or a sibling, may keep it busy for good.
+        return profile.needs_calibration and not profile.in_flight and schedule.is_within_horizon(untimed)
 
     def _forecasts(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
         forecasts = self._model.forecast(call, request, candidates)

@@ -1,5 +1,6 @@
 """Bursts through the earliest-finish policy, on a virtual clock."""
 
+import itertools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -198,3 +199,47 @@ def test_a_task_that_joins_a_burst_is_timed_on_busy_devices():
                 rig.policy, *((other, "y") if count > 100 and count % 4 == 0 else (PLAIN, "x"))
             )
     assert rig.seconds < 1.04 * 5
+
+
+def test_large_tasks_do_not_pile_up_on_the_only_device_that_has_run():
+    with rig_of(per_unit(slow=2e-3, fast=1e-4)) as rig:
+        assert rig.burst(SIZED, [10, 1000, 2000, 3000])["fast"] == 3
+
+
+def test_a_call_of_unknown_size_stays_off_a_far_slower_device():
+    with rig_of(per_unit(fast=1e-4, slow=2e-3)) as rig:
+        for size in [1, 2, 3, 4, 5, 6, 7, 100] * 6:
+            rig.run(PLAIN, size)
+        assert rig.burst(PLAIN, [1, 2] * 10 + [300, 301, 302] + [1, 2] * 10 + [303, 304])["fast"] > 40
+        assert rig.policy.stats()["slow"].busy_seconds < 0.6
+
+
+def siblings(**seconds):
+    return [SimulatedDevice(name, each, silicon="cpu") for name, each in seconds.items()]
+
+
+@pytest.mark.parametrize("task", [SIZED, PLAIN], ids=["work", "no work"])
+def test_a_burst_finds_the_faster_of_two_on_one_processor(task):
+    with rig_of(siblings(slow=lambda size: size * 3e-3, fast=lambda size: size * 1e-3)) as rig:
+        assert rig.burst(task, random.Random(0).choices([10, 30, 100, 300], k=200))["fast"] > 180
+
+
+def test_a_burst_returns_to_a_sibling_that_recovers():
+    def recovering(key):
+        return 0.1 if rig.seconds < 1 else 0.005
+
+    with rig_of(siblings(steady=0.02, recovering=recovering)) as rig:
+        assert rig.burst(PLAIN, [0] * 500)["recovering"] > 350
+
+
+def test_a_processor_does_not_change_hands_for_every_small_gain():
+    with rig_of(siblings(a={"x": 4e-4, "y": 6e-4}.get, b={"x": 6e-4, "y": 4e-4}.get)) as rig:
+        places = [rig.simulator.place(rig.policy, PLAIN, key).resource for key in "xy" * 200]
+    assert sum(first is not second for first, second in itertools.pairwise(places)) < 60
+
+
+def test_a_processor_changes_hands_once_small_gains_add_up():
+    with rig_of(siblings(a={"x": 4e-4, "y": 6e-4}.get, b={"x": 6e-4, "y": 4e-4}.get)) as rig:
+        for key in "xy" * 10:
+            rig.run(PLAIN, key)
+        assert rig.burst(PLAIN, "x" * 5 + "y" * 200)["b"] > 160

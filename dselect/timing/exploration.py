@@ -26,11 +26,6 @@ _HARMLESS_SECONDS = 0.005
 Affordable = Callable[[Forecast, Forecast], bool]
 
 
-def _is_at_most_median(call: Call, *, times: float) -> bool:
-    size, recent = call.case.size, sorted(call.family.recent_sizes)
-    return size is None or not recent or size <= times * recent[(len(recent) - 1) // 2]
-
-
 def _always(rival: Forecast, best: Forecast) -> bool:
     return True
 
@@ -43,12 +38,8 @@ class Explorer:
     @staticmethod
     def is_small(call: Call) -> bool:
         """Whether a device that turns out to be very slow would lose little time over this call."""
-        if min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS:
-            return True
-        size, recent = call.case.size, call.family.recent_sizes
-        if size is None or size <= 2 * min(recent, default=size):
-            return True
-        return len(recent) >= 3 and _is_at_most_median(call, times=1)
+        is_brief = min([each.seconds for each in call.forecasts]) <= _HARMLESS_SECONDS
+        return is_brief or call.family.sizes.is_small(call.case.size)
 
     def pick_trial(
         self, call: Call, best: Forecast, rivals: Sequence[Forecast], can_afford: Affordable = _always
@@ -57,6 +48,7 @@ class Explorer:
         if len(call.forecasts) == 1:
             return None
         family, case = call.family, call.case
+        call.passed_over = call.recheck = None  # It may have been offered before.
         if self._resample_seconds is not None:
             self._resample(call, self._resample_seconds)
         trial = self._promising(call, best, rivals, can_afford)
@@ -93,7 +85,7 @@ class Explorer:
             is_time = False
             rota.postpone()
         # For the task as a whole any call will do, so the look falls to a small one.
-        if rota is family.rota and not _is_at_most_median(call, times=2):
+        if rota is family.rota and not family.sizes.is_ordinary(call.case.size):
             return None
         call_seconds = (rota is family.rota and family.mean_seconds) or best.seconds
         for rival in rivals:

@@ -1,21 +1,18 @@
 """All that is known about one task."""
 
 import math
-from collections import deque
 
 from dselect.timing.case import Case
 from dselect.timing.fit import Work
 from dselect.timing.forecast import Forecast
 from dselect.timing.profile import Profile
 from dselect.timing.rota import Rota
+from dselect.timing.sizes import MEAN_CALLS, Sizes
 
 # Until the fit has shown how good it is, a size that a device has not run may be twice as fast as predicted.
 _MOST_DOUBT = 2.0
 _DOUBT_IN_MISSES = 2.5
 _MISS_WEIGHT = 0.2
-# Enough calls to average out sizes that differ a thousandfold.
-_MEAN_CALLS = 200
-_RECENT_SIZES = 16
 # Keeps squares and ratios of amounts of work within floating point.
 _LEAST_WORK, _MOST_WORK = 1e-30, 1e30
 
@@ -33,15 +30,17 @@ class Family:
         self.spent_seconds = 0.0
         self.mean_seconds = 0.0
         self.wasted_calls = 0.0  # What trials of new keys have cost, in calls on the best device.
-        self.recent_sizes: deque[float] = deque(maxlen=_RECENT_SIZES)
+        self.sizes = Sizes()
         self.doubt = 1 / _MOST_DOUBT  # The least fraction of a fitted time that a trial might measure.
         self._miss = math.log(_MOST_DOUBT) / _DOUBT_IN_MISSES
-        self._timings = self._sized_calls = self._last_sized_call = 0
-        self._mean_size = 0.0
+        self._timings = 0
         self._has_scale = False
 
     def profile_of(self, forecast: Forecast) -> Profile:
         return self.profiles[forecast.candidate.index]
+
+    def tries_of(self, forecast: Forecast) -> int:
+        return self.profile_of(forecast).tries
 
     def full_work(self, work: Work | None) -> Work:
         """`work` with its zeros put back."""
@@ -57,20 +56,10 @@ class Family:
     def count_call(self, case: Case, device: int) -> None:
         self.rota.count_call(device)
         case.rota.count_call(device)
-        if case.size is not None:
-            self.recent_sizes.append(case.size)
-            self._sized_calls = count = min(self._sized_calls + 1, _MEAN_CALLS)
-            self._mean_size += (case.size - self._mean_size) / count
-            self._last_sized_call = self.rota.calls
-
-    @property
-    def usual_size(self) -> float | None:
-        """None once keys stop repeating, since only repeats keep the devices' levels up to date."""
-        is_fresh = self._sized_calls and self.rota.calls - self._last_sized_call < _RECENT_SIZES
-        return self._mean_size if is_fresh else None
+        self.sizes.count(case.size)
 
     def count_timing(self, seconds: float) -> None:
-        self._timings = count = min(self._timings + 1, _MEAN_CALLS)
+        self._timings = count = min(self._timings + 1, MEAN_CALLS)
         self.spent_seconds += seconds
         self.mean_seconds += (seconds - self.mean_seconds) / count
 

@@ -18,7 +18,7 @@ class Basis(enum.Enum):
     SAME_CALLS = "measured"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Forecast:
     """Not frozen, because one is made per resource and decision, and frozen classes are slow to make."""
 

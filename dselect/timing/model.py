@@ -82,7 +82,7 @@ class Model:
     def forecast(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
         family, case = call.family, call.case
         doubt = family.doubt if case.rota.calls >= _HOT_CALLS else 1.0
-        usual_size = family.usual_size if case.size is None else None
+        usual_size = family.sizes.usual if case.size is None else None
         forecasts, distant = [], []
         for candidate in candidates:
             profile = family.profiles[candidate.index]
@@ -154,6 +154,8 @@ class Model:
         if not was_timed:
             family.relate_sizes(profile, case)
             family.is_calibrated = all(other.is_timed for other in family.profiles)
+        if case.work is None and case.size is not None:
+            family.sizes.count_learned(case.size)
         if has_changed and forecast.basis is Basis.SAME_CALLS:
             family.rota.note_change(device)
             case.rota.note_change(device)

@@ -18,8 +18,11 @@ BLIND_WAIT_SECONDS = 0.25
 STALLED_LATENESS = 8.0
 STALLED_SECONDS = 2.0
 
-# Moving to a sibling means draining the processor first, which a smaller gain would not repay.
-_SIBLING_HANDICAP = 1.1
+# Moving to a sibling idles the processor while `submit` and then a worker wake, and the threads of the one
+# that left spin for a while. So it is done only once staying has cost as much as moving there and back.
+SWITCH_SECONDS = 0.003
+# Between resources that differ by less, keeping unknown calls off the slower one loses more than it saves.
+_FAR_SLOWER = 8.0
 _LEAST_GRACE_SECONDS = 1e-9
 
 _by_seconds = attrgetter("seconds")
@@ -39,6 +42,7 @@ class Schedule:
             processors[candidate.silicon].append(candidate)
         self._siblings = [[s for s in processors[c.silicon] if s is not c] for c in candidates]
         self._heard_at = [0.0] * len(candidates)
+        self._staying_seconds = [0.0] * len(candidates)  # By processor: lost lately by not moving.
         self._held: set[Candidate] = set()  # Those whose processor a sibling is using.
 
     def add_backlogs(self, forecasts: Sequence[Forecast]) -> None:
@@ -59,9 +63,39 @@ class Schedule:
                         each.wait_seconds += wait
                         self._held.add(each.candidate)
 
-    def is_free(self, candidate: Candidate) -> bool:
+    def is_free(self, forecast: Forecast) -> bool:
         """Whether a task would start there at once, and slow nothing else."""
+        candidate = forecast.candidate
         return candidate.in_flight < candidate.concurrency and candidate not in self._held
+
+    def is_held(self, forecast: Forecast) -> bool:
+        """Whether a sibling is using its processor."""
+        return forecast.candidate in self._held
+
+    def free(self, forecasts: list[Forecast]) -> list[Forecast]:
+        return [each for each in forecasts if self.is_free(each)] if self._burst.in_flight else forecasts
+
+    def rivals(self, best: Forecast, forecasts: list[Forecast]) -> list[Forecast]:
+        """Where a trial can run: on a free resource, or on a slower sibling once `best` has drained."""
+        if not self._held:
+            return self.free(forecasts)
+        siblings = [each for each in self._siblings[best.candidate.index] if not each.in_flight]
+        return [
+            each
+            for each in forecasts
+            if self.is_free(each) or (each.candidate in siblings and each.seconds > best.seconds)
+        ]
+
+    def without_gambles(self, call: Call, forecasts: list[Forecast]) -> list[Forecast]:
+        """Leave out a far slower resource if the call is of unknown size, and may be large enough to hurt."""
+        sizes = call.family.sizes
+        if call.case.size is not None or not self._burst.in_flight or not sizes.are_scattered:
+            return forecasts
+        profiles = map(call.family.profile_of, forecasts)
+        if_largest = [sizes.largest * (profile.level or 0.0) * profile.pace.factor for profile in profiles]
+        least = min(filter(None, if_largest), default=0.0)
+        limit = _FAR_SLOWER * least + self._burst.slack_seconds(self._clock.seconds)
+        return [each for each, seconds in zip(forecasts, if_largest, strict=True) if seconds <= limit]
 
     def cheapest(self, forecasts: Sequence[Forecast]) -> Forecast:
         """The least of finish time plus a charge for using a resource that other work suits better."""
@@ -83,7 +117,7 @@ class Schedule:
     def has_room(self, call: Call, forecast: Forecast) -> bool:
         """Whether enough is known to commit to `forecast` now."""
         candidate = forecast.candidate
-        if candidate in self._held:
+        if self.is_held(forecast):
             return False
         rounds = candidate.in_flight // candidate.concurrency
         if rounds <= 1:  # One task behind each running one hides the time that `submit` takes to wake.
@@ -92,7 +126,7 @@ class Schedule:
 
     def is_within_horizon(self, forecast: Forecast) -> bool:
         horizon = self._burst.horizon_seconds(self._clock.seconds)
-        return forecast.wait_seconds <= horizon and forecast.candidate not in self._held
+        return forecast.wait_seconds <= horizon
 
     def is_within_slack(self, second: Forecast, best: Forecast) -> bool:
         return second.finish_seconds - best.finish_seconds <= self._burst.slack_seconds(self._clock.seconds)
@@ -121,6 +155,8 @@ class Schedule:
         seconds = call.forecast.seconds
         call.planned_seconds = seconds if seconds < math.inf else self._burst.mean_seconds
         self._backlogs[candidate.index].add(call, now)
+        if self._siblings[candidate.index]:
+            self._staying_seconds[candidate.silicon] = self._lost_by_staying(call, call.forecast)
         if self._burst.in_flight > 1 and len(self._backlogs) > 1:
             self._affinity.count(call, eligible)
 
@@ -139,12 +175,25 @@ class Schedule:
         """Siblings share one backlog, so only the fastest of them can be the best choice."""
 
         def seconds(each: Forecast) -> float:
-            return each.seconds * (_SIBLING_HANDICAP if each.candidate in self._held else 1.0)
+            if each.candidate not in self._held:
+                return each.seconds
+            return each.seconds + max(SWITCH_SECONDS - self._staying_seconds[each.candidate.silicon], 0.0)
 
         fastest: dict[int, Forecast] = {}
         for each in sorted(forecasts, key=seconds):
             fastest.setdefault(each.candidate.silicon, each)
         return list(fastest.values())
+
+    def _lost_by_staying(self, call: Call, chosen: Forecast) -> float:
+        """The running total of what `chosen` has lost to its siblings since it took their processor."""
+        candidate = chosen.candidate
+        if call.passed_over is not None or not chosen.is_timed:
+            return SWITCH_SECONDS  # A trial earns no right to stay.
+        siblings = self._siblings[candidate.index]
+        others = [each.seconds for each in call.forecasts if each.candidate in siblings and each.is_timed]
+        if not others or candidate.in_flight == 1:
+            return 0.0
+        return max(self._staying_seconds[candidate.silicon] + chosen.seconds - min(others), 0.0)
 
 
 def _replanned_seconds(call: Call) -> float:
