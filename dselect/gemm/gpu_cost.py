@@ -107,8 +107,8 @@ def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
         return data + 21 + max(0, sums - 64) * 5 // 8 + 5 * words * is_thin
     if STAGES[kernel] < 2:
         return data + 10
-    # Paired local reads reach only so far from their base, and the smallest tiles make few of them.
-    addresses = 12 + layout.block_k * (3 if sums > 2 * words else 1) // 8
+    # Paired local reads reach only so far from their base, and the smallest float32 tiles need few bases.
+    addresses = 12 + layout.block_k * (1 if words == 1 and sums <= 2 else 3) // 8
     if kernel == "pipelined" and family == "cdna" and words == 1:
         return data + addresses + sums // 2  # Packed multiply-adds need their operands in aligned pairs.
     return data + addresses + data // (5 if family == "rdna" and words == 2 else 16)
