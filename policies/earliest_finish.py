@@ -110,9 +110,9 @@ class EarliestFinishPolicy(LearningPolicy):
         self._schedule.add_backlogs(forecasts)
         return forecasts
 
-    def _begin(self, call: Call, report: Outcome) -> None:
-        super()._begin(call, report)
-        self._schedule.begin(call, report.candidate, report.request.eligible)
+    def _begin(self, call: Call, candidate: Candidate, request: Request) -> None:
+        super()._begin(call, candidate, request)
+        self._schedule.begin(call, candidate, request.eligible)
 
     def _end(self, call: Call, report: Outcome) -> bool:
         has_changed = super()._end(call, report)

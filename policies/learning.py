@@ -12,6 +12,7 @@ from dselect.backend import BackendBase
 from dselect.policy import Deferred, PolicyBase, Runnable
 from dselect.roster import Capacity, Resources
 from dselect.selection import Candidate, Outcome, Report, Request
+from dselect.timing.habit import Habit
 
 if TYPE_CHECKING:
     from dselect.timing.archive import Archive
@@ -57,7 +58,6 @@ class LearningPolicy(PolicyBase):
     def initialize_impl(self) -> None:
         # Imported on first use, so that `import dselect` stays quick.
         from dselect.timing.exploration import Explorer
-        from dselect.timing.habit import Habit
         from dselect.timing.model import Model
 
         if self._store is not None:
@@ -66,17 +66,19 @@ class LearningPolicy(PolicyBase):
             self._archive = Archive(self._store, self.candidates)
         self._model = Model(len(self.candidates), self._archive)
         self._explorer = Explorer(self.now, self._resample_seconds)
-        self._habit = Habit()
+        self._habit: Habit | None = None
         self._in_flight = 0
 
     def try_select_impl(self, request: Request) -> Candidate | None:
+        if self._habit is not None:
+            if request.memo is None and (candidate := self._habit.repeat(request)):
+                return candidate
+            self._break_habit(self._habit)
+
         call: Call = request.memo or self._model.look_up(request)
         request.memo = call
-        is_alone = not self._in_flight and self._resample_seconds is None
-        if not (is_alone and self._habit.repeat(call, request.candidates)):
-            call.forecast = self._choose(call, request)
-            if is_alone and call.forecast is not None:
-                self._habit.form(call, request.candidates)
+        call.is_alone = not self._in_flight
+        call.forecast = self._choose(call, request)
         if call.forecast is None:
             return None
         request.explanation = call.explanation(call.forecast)
@@ -84,10 +86,19 @@ class LearningPolicy(PolicyBase):
 
     def report_impl(self, report: Outcome) -> None:
         # COMPLETION carries the time too; TIME is declared so that only resources with a clock take part.
+        request = report.request
         if report.kind is _SUBMISSION:
-            self._begin(report.request.memo, report)
+            if request.memo is not None:  # A habit's repeat has none.
+                self._begin(request.memo, report.candidate, request)
         elif report.kind is _COMPLETION:
-            self._end(report.request.memo, report)
+            if self._habit is not None:
+                if self._habit.ends_as_usual(report):
+                    return
+                self._break_habit(self._habit)
+            has_changed = self._end(request.memo, report)
+            is_calm = not (has_changed or self._in_flight) and self._resample_seconds is None
+            if is_calm and Habit.suits(request.memo, report):
+                self._habit = Habit(request.memo, request)
 
     def close_impl(self) -> None:
         if self._archive is not None:
@@ -100,8 +111,14 @@ class LearningPolicy(PolicyBase):
     def _forecasts(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
         return self._model.forecast(call, request, candidates)
 
-    def _begin(self, call: Call, report: Outcome) -> None:
-        candidate, request = report.candidate, report.request
+    def _break_habit(self, habit: Habit) -> None:
+        self._habit = None
+        if request := habit.running:
+            request.memo = call = self._model.look_up(request)
+            call.forecast = habit.forecast
+            self._begin(call, habit.forecast.candidate, request)
+
+    def _begin(self, call: Call, candidate: Candidate, request: Request) -> None:
         if call.forecast is None:  # Refused, but placed by the core because the caller cannot wait.
             [call.forecast] = self._forecasts(call, request, [candidate])
         if call.forecast.seconds < math.inf:
@@ -112,10 +129,7 @@ class LearningPolicy(PolicyBase):
     def _end(self, call: Call, report: Outcome) -> bool:
         """True if predictions for the resource have changed a lot."""
         self._in_flight -= 1
-        has_changed = self._model.end(call, report)
-        if has_changed:
-            self._habit.drop()
-        return has_changed
+        return self._model.end(call, report)
 
     def _forecast(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Forecast]:
         """What this call would take on each resource that could run it now. It places nothing."""

@@ -269,3 +269,26 @@ def test_no_work_or_timing_breaks_a_policy(policy_class, works, timings, rng):
             assert placed.total() == sum(each.completed for each in rig.policy.stats().values())
     finally:
         logging.getLogger("dselect").removeHandler(errors)
+
+
+def test_a_burst_that_interrupts_very_short_tasks_is_counted_in_full(policy_class):
+    with Rig(policy_class, devices(a=1e-5, b=3e-5)) as rig:
+        for calls in (100, 1, 2, 17):
+            rig.repeat(calls)
+            rig.burst(PLAIN, ["other"] * 3)
+            repeats = [rig.simulator.place(rig.policy, PLAIN) for _ in range(3)]
+            rig.simulator.drain()
+            assert all("predicted" in each.explain() for each in repeats)
+        assert [each.wait_seconds for each in rig.policy._forecast(PLAIN, (), {})] == [0, 0]
+        assert rig.policy._in_flight == 0
+
+
+def test_a_very_short_task_that_fails_is_retried_elsewhere(policy_class):
+    def broken():
+        raise ds.DeviceError("gone")
+
+    task = simulated_task(retries=1)
+    with Rig(policy_class, devices(a=1e-5, b=3e-5)) as rig:
+        assert rig.repeat(105, task)[-1] == "a"
+        rig.devices["a"].seconds = broken
+        assert rig.repeat(5, task) == ["b"] * 5

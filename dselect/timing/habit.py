@@ -1,9 +1,15 @@
-"""Spares a stream of very short tasks most of its decisions, each of which would outlast the task."""
+"""Spares a stream of very short tasks most of its decisions and bookkeeping, which would outlast the task."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from dselect.selection import Candidate
-from dselect.timing.model import Call
+from typing import TYPE_CHECKING
+
+from dselect.selection import Candidate, Outcome, Request
+from dselect.timing.series import is_plausible
+
+if TYPE_CHECKING:
+    from dselect.timing.model import Call
+    from dselect.timing.profile import Profile
 
 # A decision takes some tens of microseconds, which no longer matters for a task this long.
 SHORT_SECONDS = 0.0002
@@ -13,29 +19,55 @@ SETTLED_CALLS = 64
 
 
 class Habit:
-    """The latest decision that was made with nothing in flight, to repeat while nothing has changed."""
+    """A decision that was made with nothing in flight, to repeat for like calls that also come alone.
 
-    def __init__(self) -> None:
-        self._call: Call | None = None
-        self._offered: Sequence[Candidate] = ()
-        self._repeats_left = 0
+    The model does not hear of a repeat, unless it ends unexpectedly or another call arrives while it runs.
+    """
 
-    def form(self, call: Call, offered: Sequence[Candidate]) -> None:
+    def __init__(self, call: Call, request: Request) -> None:
         assert call.forecast is not None
-        is_routine = call.passed_over is None and call.case.rota.calls >= SETTLED_CALLS
-        if is_routine and call.forecast.seconds < SHORT_SECONDS and not call.case.rota.owed:
-            self._call, self._offered, self._repeats_left = call, offered, REPEATS
-        else:
-            self._call = None
+        self._call, self.forecast = call, call.forecast
+        self._kind = request.family, request.key, request.work, request.candidates
+        self._explanation = request.explanation
+        self._profile = call.family.profile_of(call.forecast)
+        self._repeats_left = REPEATS
+        self.running: Request | None = None
 
-    def repeat(self, call: Call, offered: Sequence[Candidate]) -> bool:
-        """Decide `call` like the one before it, if it is of the same kind."""
-        last = self._call
-        if last is None or last.case is not call.case or not self._repeats_left or offered != self._offered:
+    @staticmethod
+    def suits(call: Call, report: Outcome) -> bool:
+        """Whether `call` was a routine decision about a short task, and went as expected."""
+        forecast, rota = call.forecast, call.case.rota
+        if forecast is None or forecast.seconds >= SHORT_SECONDS or rota.calls < SETTLED_CALLS or rota.owed:
             return False
+        return (
+            call.is_alone
+            and call.passed_over is None
+            and _is_usual(report, call, call.family.profile_of(forecast))
+        )
+
+    def repeat(self, request: Request) -> Candidate | None:
+        """The same choice again, if this call is of the same kind."""
+        kind = request.family, request.key, request.work, request.candidates
+        if self.running is not None or not self._repeats_left or kind != self._kind:
+            return None
         self._repeats_left -= 1
-        call.forecasts, call.forecast, call.reason = last.forecasts, last.forecast, last.reason
+        self.running = request
+        request.explanation, request.predicted_seconds = self._explanation, self.forecast.seconds
+        return self.forecast.candidate
+
+    def ends_as_usual(self, report: Outcome) -> bool:
+        """Whether the running repeat brought no news. If so, that is the end of it."""
+        call = self._call
+        if not _is_usual(report, call, self._profile):
+            return False
+        self.running = None
+        call.case.rota.calls += 1  # Second looks fall due by the count of calls.
+        call.family.rota.calls += 1
         return True
 
-    def drop(self) -> None:
-        self._call = None
+
+def _is_usual(report: Outcome, call: Call, profile: Profile) -> bool:
+    seconds, series = report.seconds, call.case.series.get(profile)
+    if series is None or report.error is not None or report.transfer_seconds or seconds is None:
+        return False
+    return is_plausible(seconds) and not series.is_outlier(seconds / profile.pace.factor)

@@ -36,8 +36,8 @@ class Call:
     """One request, from its first offer to its end."""
 
     __slots__ = (
-        "case", "family", "forecast", "forecasts", "passed_over", "planned_seconds", "reason", "recheck",
-        "started_at", "took_seconds",
+        "case", "family", "forecast", "forecasts", "is_alone", "passed_over", "planned_seconds", "reason",
+        "recheck", "started_at", "took_seconds",
     )  # fmt: skip
 
     planned_seconds: float  # What it counts for in that resource's backlog.
@@ -49,6 +49,7 @@ class Call:
         self.forecasts: Sequence[Forecast] = ()
         self.forecast: Forecast | None = None  # For the resource that it went to.
         self.reason = ""
+        self.is_alone = False  # Whether nothing was in flight when it was placed.
         self.passed_over: Forecast | None = None  # In a trial, the resource that was expected to be best.
         self.recheck: Rota | None = None  # In a second look, the rota that asked for it.
         self.took_seconds: float | None = None
