@@ -111,7 +111,7 @@ class DaskResource:
 
 
 class DaskBackend(BackendBase):
-    cancellable = True
+    _queues_tasks = True
 
     def __init__(self) -> None:
         self._portability = Portability(lambda function: pack(function, []))
@@ -120,7 +120,7 @@ class DaskBackend(BackendBase):
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, DaskResource)
 
-    def kind_of(self, resource: DaskResource) -> str:
+    def _kind_of(self, resource: DaskResource) -> str:
         return resource.kind
 
     def concurrency(self, resource: DaskResource) -> int:
@@ -137,10 +137,12 @@ class DaskBackend(BackendBase):
         is_driver_fault = isinstance(error.__cause__, RemoteTraceback) and error.__cause__.is_fault
         return is_driver_fault or isinstance(error, distributed.KilledWorker) or super().is_fault(error)
 
-    def transfer_bytes(self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def _bytes_to_transfer(
+        self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> int:
         return resource._link.bytes_to_send(args, kwargs)
 
-    def refusal(
+    def _refusal_of_call(
         self, resource: DaskResource, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         return self._portability.refusal(task, resource.kind, args, kwargs)
@@ -157,7 +159,7 @@ class DaskBackend(BackendBase):
         else:
             job.finish(launched)
 
-    def call(
+    def _call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         ran = resource._link.run(resource._info, implementation, args, kwargs, passes_queue=True)

@@ -142,7 +142,9 @@ class _Device:
         def without_queue(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        return self.backend.call(self.resource, function if passes_queue else without_queue, args, kwargs)
+        return self.backend._call_implementation(
+            self.resource, function if passes_queue else without_queue, args, kwargs
+        )
 
     def describe(self, name: str, threads: int) -> DeviceInfo:
         if not self.is_opencl:

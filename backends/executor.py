@@ -56,7 +56,7 @@ class ExecutorBackend(BackendBase):
 
 
 class ThreadBackend(ExecutorBackend):
-    cancellable = True
+    _queues_tasks = True
 
     def accepts(self, resource: Any) -> bool:
         # A pool of interpreters is a `ThreadPoolExecutor` too, but pickles its tasks.
@@ -82,7 +82,9 @@ class ProcessBackend(ExecutorBackend):
         process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
         return process is not None and isinstance(resource, process.ProcessPoolExecutor)
 
-    def refusal(self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _refusal_of_call(
+        self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
         return self._portability.refusal(task, self.kind, args, kwargs)
 
 

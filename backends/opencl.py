@@ -33,8 +33,8 @@ def device_identity(device: cl.Device) -> str:
 
 class OpenCLBackend(BackendBase):
     kind = "opencl"
-    cancellable = True
-    report_remedy = "create the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+    _queues_tasks = True
+    _report_remedy = "create the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
 
     def __init__(self) -> None:
         self._lanes: dict[int, _Lane] = {}
@@ -67,7 +67,7 @@ class OpenCLBackend(BackendBase):
         else:
             lane.enqueue(job)
 
-    def call(
+    def _call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:

@@ -58,29 +58,31 @@ class BackendBase(ABC):
         """Whether `error` is the device's failure rather than the task's."""
         return isinstance(error, DeviceError | BrokenExecutor)
 
-    def now(self) -> float:
+    def read_clock(self) -> float:
         """The time in seconds. A simulation overrides it."""
         return time.perf_counter()
 
     # The hooks below serve the built-in back ends, and are not public.
 
-    cancellable = False
+    _queues_tasks = False
     """Whether tasks wait in this process until the back end calls `job.execute()`."""
 
-    report_remedy = "use a policy that does not need it"
+    _report_remedy = "use a policy that does not need it"
 
-    def kind_of(self, resource: Any) -> str:
+    def _kind_of(self, resource: Any) -> str:
         return self.kind
 
-    def refusal(self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _refusal_of_call(
+        self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
         """Why the back end cannot take this call to `resource`."""
         return None
 
-    def transfer_bytes(self, resource: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def _bytes_to_transfer(self, resource: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """The bytes that a call would send to `resource` outside its run time."""
         return sum(value.missing_bytes(resource) for value in pinned_arguments(args, kwargs))
 
-    def call(
+    def _call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a task's implementation to its end in this thread."""

@@ -36,8 +36,10 @@ class _Retry(NamedTuple):
 class Dispatcher:
     """Selects and counts in one atomic step, and settles every job exactly once."""
 
-    def __init__(self, policy: PolicyBase) -> None:
+    def __init__(self, policy: PolicyBase, release: Callable[[], None]) -> None:
         self.policy = policy
+        self.release = release
+        """The last step of closing."""
         self.name = type(policy).__name__
         self.state = State.NEW
         # Re-entrant, so that hooks may call `wake` and `stats`.
@@ -140,7 +142,7 @@ class Dispatcher:
     def close_later(self) -> None:
         """For a caller that cannot wait. If the interpreter exits first, it releases the policy itself."""
         if not self.open:
-            self.policy._release()
+            self.release()
         elif not lifecycle.exiting:
             threading.Thread(target=self.policy.close, name="dselect-close", daemon=True).start()
 
@@ -158,7 +160,7 @@ class Dispatcher:
         return True
 
     def awake(self, request: Request) -> Sequence[Candidate]:
-        return self._health.awake(request.eligible, request.eligible[0].backend.now())
+        return self._health.awake(request.eligible, request.eligible[0].backend.read_clock())
 
     def _select(self, request: Request, offered: Sequence[Candidate]) -> Candidate | None:
         request.candidates = offered = tuple(offered)
@@ -210,7 +212,7 @@ class Dispatcher:
         if job in candidate.behind:
             del candidate.behind[job]
         elif candidate.behind:
-            candidate.behind.popitem(last=False)[0].free_at = candidate.backend.now()
+            candidate.behind.popitem(last=False)[0].free_at = candidate.backend.read_clock()
         if job.notes:
             job.submission._history.append(job.notes)
         if error is None and self._health.suspects:
@@ -221,7 +223,7 @@ class Dispatcher:
         if self._wants_time or self._wants_completion or self.watchers:
             facts = (
                 candidate, job.request, seconds, error, job.transfer_seconds, job.transfer_bytes,
-                job.submitted_at, candidate.backend.now(),
+                job.submitted_at, candidate.backend.read_clock(),
             )  # fmt: skip
             if self._wants_time and error is None:
                 self._report(Outcome(_TIME, *facts))
@@ -242,7 +244,7 @@ class Dispatcher:
         request, candidate, submission = job.request, job.candidate, job.submission
         is_fault = _ask(candidate.backend.is_fault, error)
         if is_fault:
-            self._health.record_fault(candidate, candidate.backend.now())
+            self._health.record_fault(candidate, candidate.backend.read_clock())
         submission._history.append([f"failed on {candidate.name!r} with {type(error).__name__}"])
         if (
             isinstance(error, Exception)

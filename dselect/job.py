@@ -42,10 +42,10 @@ class Job(Scope):
         self.submission = submission
         self.tried = tried
         """Where earlier attempts failed."""
-        self.submitted_at = self.started_at = self.free_at = candidate.backend.now()
+        self.submitted_at = self.started_at = self.free_at = candidate.backend.read_clock()
         self.ended = self._abandoned = self._handed_over = False
         self._interrupt: BaseException | None = None
-        self.queues = candidate.backend.cancellable and not request.is_launcher
+        self.queues = candidate.backend._queues_tasks and not request.is_launcher
         """Whether it waits in this process, where it can still be cancelled."""
         self._claim = threading.Lock()
         """Starting and cancelling race to take this, and nobody gives it back."""
@@ -54,13 +54,15 @@ class Job(Scope):
         """Call the launcher or the task's implementation, and return its value."""
         request, candidate = self.request, self.candidate
         outer = local.scope, local.parent
-        self.started_at = candidate.backend.now()
+        self.started_at = candidate.backend.read_clock()
         try:
             local.scope, local.parent = self, self.submission
             if request.is_launcher:
                 return request.task(self.resource, *request.args, **request.kwargs)
             implementation = request.task.implementations[candidate.kind]
-            return candidate.backend.call(self.target, implementation, request.args, request.kwargs)
+            return candidate.backend._call_implementation(
+                self.target, implementation, request.args, request.kwargs
+            )
         except (KeyboardInterrupt, SystemExit) as interrupt:
             self._interrupt = interrupt if request.is_launcher else None
             raise
@@ -77,7 +79,7 @@ class Job(Scope):
     ) -> None:
         """End with `result`. `seconds` is the run time; by default, the time since `run` was called."""
         if seconds is None:
-            seconds = self.candidate.backend.now() - self.started_at - self.transfer_seconds
+            seconds = self.candidate.backend.read_clock() - self.started_at - self.transfer_seconds
         elif type(seconds) is not float:
             if not isinstance(seconds, Real):
                 return self.fail(TypeError(f"{self._backend_name} gave seconds={seconds!r}: give a number"))
@@ -93,7 +95,7 @@ class Job(Scope):
         if not isinstance(error, BaseException):
             error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
         if not shielded(
-            self.dispatcher.settle, self, None, error, self.candidate.backend.now() - self.started_at
+            self.dispatcher.settle, self, None, error, self.candidate.backend.read_clock() - self.started_at
         ):
             self._ended_twice()
 
@@ -173,7 +175,7 @@ class Job(Scope):
 
     def unqueued_seconds(self) -> float:
         """The time since the job reached the front of a resource that serves in order."""
-        return self.candidate.backend.now() - max(self.started_at, self.free_at)
+        return self.candidate.backend.read_clock() - max(self.started_at, self.free_at)
 
     def release(self) -> None:
         """Let go of the arguments: a back end or a traceback may keep the job for long after it ends."""

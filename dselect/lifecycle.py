@@ -43,7 +43,7 @@ def _close_policies() -> None:
         if dispatcher.state is State.OPEN:
             dispatcher.policy.close()
         elif dispatcher.state is State.CLOSING:  # Left by Ctrl-C, so its work is not waited for.
-            dispatcher.policy._release()
+            dispatcher.release()
 
 
 def _disown_after_fork() -> None:

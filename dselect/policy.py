@@ -79,7 +79,7 @@ class PolicyBase(ABC):
         self.__options = RosterOptions(adapter, tuple(backends), capacity)
         self.__submit_timeout = submit_timeout
         self.__roster: Roster | None = None
-        self.__dispatcher = Dispatcher(self)
+        self.__dispatcher = Dispatcher(self, self.__release)
         self._watchers = self.__dispatcher.watchers
         lifecycle.dispatchers.add(self.__dispatcher)
         if resources is not DEFERRED:
@@ -110,7 +110,7 @@ class PolicyBase(ABC):
 
     def now(self) -> float:
         """The time in seconds on the back end's clock, which is virtual in a simulation."""
-        return self.__initialized().candidates[0].backend.now()
+        return self.__initialized().candidates[0].backend.read_clock()
 
     # Resources.
 
@@ -202,7 +202,7 @@ class PolicyBase(ABC):
             dispatcher.close_later()
         else:
             dispatcher.drain()
-            self._release()
+            self.__release()
 
     async def aclose(self) -> None:
         """`close` for asyncio and Trio."""
@@ -239,7 +239,7 @@ class PolicyBase(ABC):
             request.candidates = self.__dispatcher.awake(request)
             yield request
 
-    def _release(self) -> None:
+    def __release(self) -> None:
         dispatcher = self.__dispatcher
         with dispatcher.lock:
             if dispatcher.state is not State.CLOSING:

@@ -83,7 +83,9 @@ class Roster:
         self._excluded = {c: reason for c in self.candidates if (reason := reason_for(c)) is not None}
         self._usable = tuple(c for c in self.candidates if c not in self._excluded)
         self._kinds = {candidate.kind for candidate in self._usable}
-        self._backends_refuse = any(type(c.backend).refusal is not BackendBase.refusal for c in self._usable)
+        self._backends_refuse = any(
+            type(c.backend)._refusal_of_call is not BackendBase._refusal_of_call for c in self._usable
+        )
 
     def screen(self, request: Request) -> None:
         """Work out which resources can run `request`, and why the others cannot."""
@@ -97,7 +99,7 @@ class Roster:
             for c in eligible:
                 if reason := (
                     task.refusal(c.kind, c.target, request.args, request.kwargs)
-                    or c.backend.refusal(c.target, task, request.args, request.kwargs)
+                    or c.backend._refusal_of_call(c.target, task, request.args, request.kwargs)
                 ):
                     refusals[c] = reason
             eligible = tuple([c for c in eligible if c not in refusals])
@@ -120,7 +122,7 @@ class Roster:
         is_bare = any(backend.accepts(resource) for backend in self._own_backends[:-1])
         target = resource if is_bare or options.adapter is None else options.adapter(resource)
         backend = next(b for b in (*options.backends, *self._own_backends) if b.accepts(target))
-        kind = backend.kind_of(target)
+        kind = backend._kind_of(target)
         if name is None:
             name = f"{kind or 'resource'}{index}"
         concurrency = backend.concurrency(target)
@@ -159,7 +161,7 @@ def _able_to_report(candidates: list[Candidate], needs: Report, policy: str) -> 
     reasons = {}
     for c in candidates:
         if missing := needs & ~c.backend.reports(c.target):
-            reasons[c] = f"{c.name!r} gives no {missing.name} report ({c.backend.report_remedy})"
+            reasons[c] = f"{c.name!r} gives no {missing.name} report ({c.backend._report_remedy})"
     if len(reasons) == len(candidates):
         raise NoResourceError(f"no resource can serve {policy}: {'; '.join(reasons.values())}")
     for reason in reasons.values():

@@ -109,7 +109,7 @@ class Request:
 
     def transfer_bytes(self, candidate: Candidate) -> int:
         """How much would have to be sent to `candidate` before the task could start there."""
-        return candidate.backend.transfer_bytes(candidate.target, self.args, self.kwargs)
+        return candidate.backend._bytes_to_transfer(candidate.target, self.args, self.kwargs)
 
     def renewed(self) -> Request:
         """The same call, without what the policy noted on it, for a retry."""

@@ -74,12 +74,14 @@ class Task:
             backend, target = outer.backend, outer.target
         else:
             backend, target = backend_for(resource), resource
-        kind = backend.kind_of(target)
+        kind = backend._kind_of(target)
         if reason := self.refusal(kind, target, args, kwargs):
             raise NoResourceError(f"{resource!r} cannot run task {self.name!r}: {reason}")
         call = (target, self.implementations[kind], args, kwargs)
         return (
-            backend.call(*call) if is_current else Scope(resource, target, backend).call(backend.call, *call)
+            backend._call_implementation(*call)
+            if is_current
+            else Scope(resource, target, backend).call(backend._call_implementation, *call)
         )
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

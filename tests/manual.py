@@ -19,7 +19,7 @@ class ManualBackend(ds.BackendBase):
     def submit(self, resource, job):
         self.jobs.append(job)
 
-    def now(self):
+    def read_clock(self):
         return self.time
 
     def finish(self, position=0):

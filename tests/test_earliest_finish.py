@@ -13,9 +13,9 @@ from dselect.testing import SimulatedDevice, Simulator
 
 
 class ClocklessSimulator(Simulator):
-    """Like a back end that reports virtual times, but leaves `now` alone."""
+    """Like a back end that reports virtual times, but leaves `read_clock` alone."""
 
-    def now(self):
+    def read_clock(self):
         return 0.0
 
 

@@ -49,7 +49,7 @@ def test_a_launchers_time_leaves_out_the_wait_behind_others():
     class Clocked(ExecutorBackend):
         time = 0.0
 
-        def now(self):
+        def read_clock(self):
             return self.time
 
     backend, futures = Clocked(), [Future() for _ in range(4)]

@@ -163,7 +163,7 @@ class DeviceBackend(ds.BackendBase):
     def accepts(self, resource):
         return isinstance(resource, Device)
 
-    def now(self):
+    def read_clock(self):
         return 0.0
 
     def submit(self, device, job):
@@ -252,7 +252,9 @@ def test_the_panel_of_a_faulty_device_runs_elsewhere_and_the_device_rests(twins,
     monkeypatch.setattr("dselect.gemm.device.runner.multiply", multiply)
     a = integers(512, 512)
     with ds.EarliestFinishPolicy(twins) as policy:
-        monkeypatch.setattr(type(policy.candidates[0].backend), "now", lambda self: 0.0)  # no rest ends
+        monkeypatch.setattr(
+            type(policy.candidates[0].backend), "read_clock", lambda self: 0.0
+        )  # no rest ends
         for _ in range(12):
             np.testing.assert_array_equal(matmul(a, a, policy=policy), a @ a)
     assert 1 <= list(policy.stats().values())[1].failed < 8

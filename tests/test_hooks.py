@@ -104,6 +104,25 @@ def test_a_broken_is_fault_is_logged_and_loses_no_error(caplog):
     assert "Careless.is_fault" in caplog.text
 
 
+def test_an_authors_own_attributes_collide_with_nothing_in_the_bases():
+    everyday = ["now", "clock", "call", "lock", "queue", "state", "_lock", "_call", "_release", "_resources"]
+
+    class Backend(ManualBackend):
+        pass
+
+    class Policy(ds.RoundRobinPolicy):
+        pass
+
+    for name in everyday:
+        setattr(Backend, name, 0)
+        setattr(Policy, name, 0)
+    backend = Backend()
+    with Policy(["a"], backend=backend) as policy:
+        submission = policy.submit(TASK)
+        backend.finish()
+    assert submission.result() == "a"
+
+
 def test_an_exception_out_of_submit_fails_the_job():
     class Unplugged(ManualBackend):
         def submit(self, resource, job):

@@ -22,7 +22,7 @@ SECONDS = st.sampled_from([0.001, 0.02, 1.0, 0.0, -1.0, float("nan"), float("inf
 
 
 class QueueingBackend(ManualBackend):
-    cancellable = True
+    _queues_tasks = True
 
 
 class PolicyMachine(RuleBasedStateMachine):

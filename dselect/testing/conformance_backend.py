@@ -55,7 +55,7 @@ class _Trial:
         self.policy = _TimedPolicy([resource], backend=backend)
         self.resource = resource
         self.submissions: list[Submission[Any]] = []
-        self._kind = backend.kind_of(resource)
+        self._kind = backend._kind_of(resource)
         self._timeout_seconds = timeout_seconds
 
     def forms(self, function: Callable[..., Any]) -> list[Any]:

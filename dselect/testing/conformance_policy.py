@@ -62,7 +62,7 @@ class _Bench(BackendBase):
     """
 
     kind = "bench"
-    cancellable = True
+    _queues_tasks = True
 
     def __init__(self) -> None:
         self.clock = 0.0
@@ -72,7 +72,7 @@ class _Bench(BackendBase):
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, _Device)
 
-    def now(self) -> float:
+    def read_clock(self) -> float:
         return self.clock
 
     def submit(self, resource: _Device, job: Job) -> None:

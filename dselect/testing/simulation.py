@@ -142,6 +142,9 @@ class Simulator(BackendBase):
     def silicon(self, resource: SimulatedDevice) -> Hashable:
         return resource.silicon
 
+    def read_clock(self) -> float:
+        return self.now()
+
     def now(self) -> float:
         return self._seconds
 

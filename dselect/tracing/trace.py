@@ -129,7 +129,7 @@ class _Follower:
 
 
 def keeps_real_time(candidate: Candidate) -> bool:
-    return type(candidate.backend).now is BackendBase.now
+    return type(candidate.backend).read_clock is BackendBase.read_clock
 
 
 def check_path(path: str | os.PathLike[str]) -> str:
