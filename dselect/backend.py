@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from concurrent.futures import BrokenExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -98,9 +98,13 @@ custom_backends: weakref.WeakValueDictionary[int, BackendBase] = weakref.WeakVal
 """Those that have been given to a policy, by `id`, so that `Task.run` can find them."""
 
 
-def backend_for(resource: Any) -> BackendBase:
-    known = [reference() for reference in custom_backends.valuerefs()]
-    *specific, default = wiring.shared_backends()
-    return next(
-        (backend for backend in (*specific, *known) if backend and backend.accepts(resource)), default
-    )
+def backend_for(resource: Any, kinds: Container[str] = ()) -> BackendBase:
+    """The back end that drives `resource` outside any policy. A custom one must be of one of `kinds`."""
+    *built_in, default = wiring.shared_backends()
+    for backend in built_in:
+        if backend.accepts(resource):
+            return backend
+    custom = [
+        each for reference in reversed(custom_backends.valuerefs()) if (each := reference()) is not None
+    ]
+    return next((each for each in custom if each.kind in kinds and each.accepts(resource)), default)

@@ -73,7 +73,7 @@ class Task:
         if outer is not None and is_current and outer.backend is not None:
             backend, target = outer.backend, outer.target
         else:
-            backend, target = backend_for(resource), resource
+            backend, target = backend_for(resource, self.implementations), resource
         kind = backend._kind_of(target)
         if reason := self.refusal(kind, target, args, kwargs):
             raise NoResourceError(f"{resource!r} cannot run task {self.name!r}: {reason}")
