@@ -157,10 +157,9 @@ class Link:
 
     def _find_successor(self, lost: _Session) -> WorkerInfo:
         if new_addresses := list(self._addresses(lost) - self._other_addresses):
-            answers = self._ask(
+            answers: dict[str, WorkerInfo] = self._ask(
                 lost, self.client.run, dask_worker.identify, workers=new_addresses, on_error="ignore"
             )
-            worker: WorkerInfo
             for worker in answers.values():
                 if worker.succeeds(lost.worker):
                     return worker

@@ -27,7 +27,7 @@ _PENDING, _FINISHED = "PENDING", "FINISHED"
 RETRY_CHECK_SECONDS = 0.02
 
 
-class _StateLock(_thread.RLock):
+class _StateLock(_thread.RLock):  # type: ignore[misc]  # Final only in the stubs.
     """Guards the future's state. Nobody waits on it, so there is nobody to notify."""
 
     def notify_all(self) -> None:

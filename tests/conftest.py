@@ -31,11 +31,11 @@ def cl_device():
 
     import dselect as ds
 
-    for resource in ds.discover().values():
-        if isinstance(resource, cl.CommandQueue):
-            return resource.device
-    missing = pytest.fail if os.environ.get("DSELECT_REQUIRE_OPENCL") else pytest.skip
-    missing("no working OpenCL device: `dselect devices` says why")
+    queues = [resource for resource in ds.discover().values() if isinstance(resource, cl.CommandQueue)]
+    if not queues:
+        missing = pytest.fail if os.environ.get("DSELECT_REQUIRE_OPENCL") else pytest.skip
+        missing("no working OpenCL device: `dselect devices` says why")
+    return queues[0].device
 
 
 @pytest.fixture(scope="session")
