@@ -28,7 +28,7 @@ class AutoTunePolicy(LearningPolicy):
             profile = call.family.profile_of
             if untried := [each for each in forecasts if profile(each).needs_calibration]:
                 call.reason = "every resource runs a new task twice, in turn"
-                return min(untried, key=lambda each: profile(each).tries)
+                return min(untried, key=call.family.tries_of)
             timed = [each for each in forecasts if each.is_timed]
             if not timed:
                 call.reason = "no timing has arrived yet, and it has the fewest tasks in flight"

@@ -166,6 +166,24 @@ def test_sizes_that_never_repeat_go_where_they_are_fastest(policy_class, power):
     assert share(right[50:], True) > 0.9  # Second looks take a few per cent, and so do near ties.
 
 
+def test_a_device_that_loses_evenly_is_not_tried_on_larger_sizes(policy_class):
+    task = simulated_task(work=lambda side: (side**3, side**2))
+    both = devices(fast=lambda side: side**3 * 1e-9, slow=lambda side: side**3 * 2e-8)
+    with Rig(policy_class, both) as rig:
+        for side in (20, 40, 80):
+            rig.repeat(4, task, side)
+        assert rig.repeat(8, task, 1000) == ["fast"] * 8
+
+
+def test_a_device_that_is_catching_up_is_tried_on_larger_sizes(policy_class):
+    task = simulated_task(work=lambda side: (side**3, side**2))
+    both = devices(cpu=lambda side: side**3 * 1e-9, gpu=lambda side: side**2 * 4e-7 + side**3 * 1e-11)
+    with Rig(policy_class, both) as rig:
+        for side in (20, 40, 80):
+            rig.repeat(4, task, side)
+        assert rig.repeat(8, task, 2000)[-3:] == ["gpu"] * 3
+
+
 def test_tasks_are_learned_apart(policy_class):
     other = simulated_task("other")
     with Rig(policy_class, devices(a=0.001, b=0.002)) as rig:

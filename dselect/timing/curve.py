@@ -104,17 +104,13 @@ class Curve:
             return measured * growth**around.exponent, seconds, False
         if len(work) == 1 and 1 - overhead_share >= _MEANINGFUL_SHARE:
             return seconds, seconds, False
-        # Small sizes cannot tell which amount of work will dominate, so plan for the one that grows most.
-        return measured * growth, min(seconds, measured * growth), False
+        # Small sizes cannot tell which amount of work will dominate: plan for the one that grows most, and
+        # allow that it may be the one that grows least.
+        return measured * growth, min(seconds, measured * min(map(truediv, work, nearest.work))), False
 
-    def nearest(self, work: Work, cell: Cell) -> Anchor:
-        line = self._line or self._refit()
-        return (self._neighbourhoods.get(cell) or self._survey(work, cell, line)).nearest
-
-    def growing_share(self, anchor: Anchor) -> float:
-        """How much of the anchor's time is known to grow with work."""
-        line = self._line or self._refit()
-        return 1 - line.overhead_seconds / line(anchor.work) if len(self._anchors) > 1 else 0.0
+    def points(self) -> list[tuple[float, Work]]:
+        """Each anchor's seconds and work."""
+        return [(each.series.seconds, each.work) for each in self._anchors.values()]
 
     def _scale(self, source: Work, target: Work) -> float:
         """How much longer `target` takes than `source`, which is in the same cell."""

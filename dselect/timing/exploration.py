@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from dselect.timing.family import Family
 from dselect.timing.forecast import Basis, Forecast
 from dselect.timing.model import Call
 from dselect.timing.profile import MOST_UNTIMED_RUNS
@@ -19,6 +20,8 @@ _CALLS_PER_WASTED_CALL = 4
 # it is taken to waste at most this many calls.
 _LIKELY_REGRET = 4.0
 _COMMON_SIZE_RUNS = 3
+# A trial of a rival that is closer than this costs too little to be worth ruling out.
+_CLEARLY_SLOWER = 2.0
 
 # Even a device that is twenty times slower ends such a call before a person notices.
 _HARMLESS_SECONDS = 0.005
@@ -125,6 +128,8 @@ def _is_worth_a_trial(call: Call, rival: Forecast, best: Forecast, can_afford: A
         longest_delay = _CALLS_PER_WASTED_CALL * max(rival.seconds / best.seconds, len(call.forecasts))
         if case.rota.calls <= min(family.wasted_calls // _WASTED_CALLS_PER_DELAY, longest_delay):
             return False
+    elif _is_outclassed(family, rival, best):
+        return False
     elif rival.basis is Basis.DISTANT_CALLS:
         # Cheap steps up in size usually settle the matter. Where none comes, a common size is worth a leap.
         anchor = family.profile_of(best).curve.anchor_in(case.cell)
@@ -133,6 +138,14 @@ def _is_worth_a_trial(call: Call, rival: Forecast, best: Forecast, can_afford: A
         if min(rival.seconds - best.seconds, _LIKELY_REGRET * best.seconds) > family.spent_seconds:
             return False
     return can_afford(rival, best)
+
+
+def _is_outclassed(family: Family, rival: Forecast, best: Forecast) -> bool:
+    """Whether `rival` has lost so evenly at other sizes that a trial of this one would only cost time."""
+    if rival.seconds < _CLEARLY_SLOWER * best.seconds or best.run_seconds <= 0 or not best.is_timed:
+        return False
+    ratio = family.profile_of(rival).least_ratio_to(family.profile_of(best), best.run_seconds)
+    return ratio * best.run_seconds + rival.transfer_seconds > best.seconds
 
 
 def _regret(rival: Forecast, best: Forecast, call_seconds: float) -> float:

@@ -26,10 +26,6 @@ MAX_TASKS = 512
 _HOT_CALLS = 3
 # A timing this far under its prediction is good news, and is followed up at once.
 _GOOD_NEWS = 0.85
-# Two devices rarely differ by the same factor at all sizes.
-_TEMPER_DOUBT = 1.25
-# Looking up an enum member is slow enough to show in a decision over many resources.
-_DISTANT_CALLS = Basis.DISTANT_CALLS
 
 
 class Call:
@@ -84,16 +80,12 @@ class Model:
         family, case = call.family, call.case
         doubt = family.doubt if case.rota.calls >= _HOT_CALLS else 1.0
         usual_size = family.sizes.usual if case.size is None else None
-        forecasts, distant = [], []
+        forecasts = []
         for candidate in candidates:
             profile = family.profiles[candidate.index]
             basis, seconds, least = profile.predict(case, doubt, usual_size)
             transfer = profile.link.predict(request.transfer_bytes(candidate)) if profile.link else 0.0
             forecasts.append(Forecast(candidate, basis, seconds + transfer, least + transfer, transfer))
-            if basis is _DISTANT_CALLS:
-                distant.append(forecasts[-1])
-        if distant:
-            _temper(call, distant, forecasts)
         return forecasts
 
     def begin(self, call: Call, device: int) -> None:
@@ -174,16 +166,6 @@ class Model:
         if len(self._families) > MAX_TASKS:
             self._families.popitem(last=False)
         return family
-
-
-def _temper(call: Call, distant: Sequence[Forecast], forecasts: Sequence[Forecast]) -> None:
-    """Spare a device the trial of a distant size, if it clearly loses to the best on sizes that it knows."""
-    best = min((each for each in forecasts if each.is_timed), key=lambda each: each.run_seconds)
-    reference = call.family.profile_of(best)
-    for each in distant:
-        if each is not best:
-            floor = call.family.profile_of(each).least_time_over(reference, call.case) * best.run_seconds
-            each.least_seconds = max(each.least_seconds, min(floor, each.seconds) / _TEMPER_DOUBT)
 
 
 def _judge_trial(call: Call, best: Forecast, seconds: float) -> None:

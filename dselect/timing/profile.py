@@ -22,6 +22,9 @@ MOST_UNTIMED_RUNS = 3
 _FIRST_TIMING_LIMIT = 4.0
 # One that is further than this from its prediction is worth a second.
 _SUSPICIOUS_FIRST_TIMING = 1.5
+# How far the ratio of two devices' times wanders from size to size, when neither is catching up.
+_ALIKE = 2.0
+_MUCH_SHORTER = 4.0
 _MOST_VARIANTS = 16
 _LEVEL_WEIGHT = 0.1
 # A steady case passes its time on to the curves this often, since that is the path of every call.
@@ -94,13 +97,30 @@ class Profile:
             seconds = size * self.level
         return _SIMILAR_CALLS, seconds * pace, 0.0
 
-    def least_time_over(self, other: Profile, case: Case) -> float:
-        """This device's time over `other`'s on the nearest size that it has run, without its own overhead."""
-        assert case.work is not None
-        anchor = self.curve.nearest(case.work, case.cell)
-        own = anchor.series.seconds * anchor.series.doubt * self.curve.growing_share(anchor)
-        others, _, _ = other.curve.predict(anchor.work, cell_of(anchor.work))
-        return own * self.pace.factor / (others * other.pace.factor)
+    def least_ratio_to(self, other: Profile, other_seconds: float) -> float:
+        """The least that this device's time may be over `other`'s, on a call that takes `other` so long.
+
+        It is 0 unless the two compare alike on a long run and a much shorter one. That rules out both a
+        fixed overhead and a build as the reason for the difference.
+        """
+        points = self.curve.points()
+        if len(points) == 1 and self._first_run and (work := self._first_run[0].work):
+            points.append((self._first_run[1] / self.pace.factor, work))
+        long = max(points)
+        short = max((each for each in points if each[0] * _MUCH_SHORTER <= long[0]), default=None)
+        if short is None:
+            return 0.0
+        own = [seconds * self.pace.factor for seconds, _ in (long, short)]
+        theirs = [
+            other.curve.predict(work, cell_of(work))[0] * other.pace.factor for _, work in (long, short)
+        ]
+        on_long, on_short = map(truediv, own, theirs)
+        trend = on_long / on_short
+        if not 1 / _ALIKE < trend < _ALIKE:
+            return 0.0
+        # If it is catching up, it may go on doing so.
+        steps = max(math.log(other_seconds / theirs[0]) / math.log(theirs[0] / theirs[1]), 0.0)
+        return min(on_long, on_short) * math.pow(min(trend, 1.0), steps) / _ALIKE
 
     def record(self, case: Case, seconds: float, planned_seconds: float) -> bool:
         """Take in a run time, and say whether earlier predictions are now far off."""
