@@ -70,6 +70,8 @@ class Call(NamedTuple):
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to submit with `gemm`, for this call."""
         operands = self.a_resident or self.a, self.b_resident or self.b, self.out
+        if self.is_plain and self.config is None:
+            return operands, {}
         return operands, {name: getattr(self, name) for name in parse.__kwdefaults__ or ()}
 
 

@@ -75,6 +75,11 @@ class Product:
     def masked(self) -> bool:
         return self.out_mask is not None or self.a_mask is not None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `a @ b` is all that is asked."""
+        return self.alpha == 1 and self.c is None and self.epilogue is None and not self.masked
+
     def panel(self, rows: slice = ALL, columns: slice = ALL, batches: slice = ALL) -> Product:
         """The product that fills `out[batches, rows, columns]`.
 

@@ -125,6 +125,8 @@ def _arguments(panel: Product, config: GemmConfig | None) -> tuple[tuple[Any, ..
     """A call of `gemm` for the panel, with the same key as a user's own call of that shape."""
     b = panel.b if panel.b.strides[0] else panel.b[:1]
     operands = _operand(panel.a, panel.a_resident), _operand(b, panel.b_resident)
+    if config is None and panel.is_plain:
+        return operands, {}
     return operands, {
         "alpha": panel.alpha,
         "beta": panel.beta,

@@ -5,7 +5,9 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Hashable
-from types import FunctionType
+from functools import cache
+from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dselect.backends.executor import ProcessBackend, ThreadBackend
@@ -13,6 +15,7 @@ from dselect.backends.remote import Elsewhere
 from dselect.gemm import cost, host
 from dselect.gemm.call import Call, parse
 from dselect.gemm.execute import execute
+from dselect.gemm.product import Product
 from dselect.task import Task
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ def is_queue(resource: Any) -> bool:
 
 
 def shares_our_memory(resource: Any) -> bool:
-    return ThreadBackend().accepts(resource) or isinstance(resource, Elsewhere) or is_queue(resource)
+    return is_queue(resource) or ThreadBackend().accepts(resource) or isinstance(resource, Elsewhere)
 
 
 def queue_refusal(queue: cl.CommandQueue, call: Call) -> str | None:
@@ -74,7 +77,11 @@ def _dtype_refusal(device: cl.Device, call: Call) -> str | None:
 def run_on_queue(queue: cl.CommandQueue, call: Call) -> Any:
     from dselect.gemm.device import runner
 
-    return execute(call, lambda product: runner.multiply(queue, product, call.config))
+    def multiply(product: Product) -> None:
+        if launch := runner.multiply(queue, product, call.config):
+            _repeats().remember(queue, call, product, launch)
+
+    return execute(call, multiply)
 
 
 def _cpu(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +89,18 @@ def _cpu(*args: Any, **kwargs: Any) -> Any:
 
 
 def _opencl(queue: cl.CommandQueue, /, *args: Any, **kwargs: Any) -> Any:
-    return run_on_queue(queue, parse(*args, **kwargs))
+    result = _repeats().run(queue, *args, **kwargs) if _is_bare(args, kwargs) else None
+    return run_on_queue(queue, parse(*args, **kwargs)) if result is None else result
+
+
+def _is_bare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments are `a`, `b` and at most `out`."""
+    return len(args) == 2 and kwargs.keys() == {"out"} if kwargs else len(args) in (2, 3)
+
+
+@cache
+def _repeats() -> ModuleType:
+    return import_module("dselect.gemm.device.repeats")  # late, as it imports PyOpenCL
 
 
 def _work(*args: Any, **kwargs: Any) -> tuple[float, ...]:
@@ -94,7 +112,9 @@ def _key(*args: Any, **kwargs: Any) -> Hashable:
 
 
 def device_refusal(resource: Any, /, *args: Any, **kwargs: Any) -> str | None:
-    return queue_refusal(resource, parse(*args, **kwargs)) if is_queue(resource) else None
+    if not is_queue(resource) or (_is_bare(args, kwargs) and _repeats().is_known(resource, *args, **kwargs)):
+        return None
+    return queue_refusal(resource, parse(*args, **kwargs))
 
 
 # Raise the version when a kernel's speed changes much, to leave stored timings behind.

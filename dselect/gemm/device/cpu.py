@@ -2,7 +2,9 @@
 
 import functools
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -11,8 +13,8 @@ from dselect.gemm import kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu_resident, programs
 from dselect.gemm.device.cpu_memory import give_back_scratch, take_scratch
-from dselect.gemm.device.cpu_plan import Problem, make_plan
-from dselect.gemm.device.memory import Array, Session
+from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
+from dselect.gemm.device.memory import Array, DeviceArray, Session
 from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.product import Mask, Product
 
@@ -24,6 +26,16 @@ MOST_SCRATCH_BYTES = 2**31
 _FILES = ("vectors", "plan", "pack", "operands", "tile", "store", "gemm")
 _SMALL_FILES = ("vectors", "plan", "store", "small")
 _FOUR_STRIDES = struct.Struct("16q")
+
+
+class Launch(NamedTuple):
+    """All that the kernels need for a product, besides memory."""
+
+    config: GemmConfig
+    program: str
+    plan: Plan
+    strides: tuple[tuple[int, ...], ...]  # Of a, b, c and out, as the kernel sees them.
+    scales: tuple[np.floating[Any], np.floating[Any]]  # Alpha and beta.
 
 
 def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
@@ -95,7 +107,7 @@ def _join(item_bytes: int, form: str, tile_m: int, tile_n: int, width: int, epil
     return "\n".join([defines, vectors, epilogue, *rest])
 
 
-def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
+def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
     """Fill `product.out`, and return when it is done."""
     fused = product.epilogue or IDENTITY
     config = _fitted(config, product.masked, fused.gated)
@@ -103,7 +115,6 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
     a_resident, b_resident = product.a_resident, product.b_resident
     item_bytes = out.itemsize
     program = _program(item_bytes, config, fused)
-    multiply = programs.kernel(queue, program, "multiply")
 
     transposed = config.transposed
     if transposed:
@@ -144,28 +155,52 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> None:
             mask_block=product.mask_block if product.masked else 0,
             sums_are_result=_sums_are_result(product),
         )
-        plan = make_plan(problem, config)
-        strides = _FOUR_STRIDES.pack(
-            a_array.offset, *a_array.strides, b_array.offset, *b_array.strides,
-            c_array.offset, *c_array.strides, out_array.offset, *out_array.strides,
-        )  # fmt: skip
-        scratch = take_scratch(session.workspace, plan.scratch_bytes)
         real = np.float64 if item_bytes == 8 else np.float32
-        common = (strides + plan.fields, scratch)
-        operands = (a_array.buffer, b_array.buffer, _flags(session, product.a_mask))
-        result = (
-            out_array.buffer,
-            None if c is None else c_array.buffer,
-            _flags(session, product.out_mask),
-            real(product.alpha),
-            real(product.beta),
-            *fused.arguments(session.read),
+        launch = Launch(
+            config=config,
+            program=program,
+            plan=make_plan(problem, config),
+            strides=(a_array.strides, b_array.strides, c_array.strides, out_array.strides),
+            scales=(real(product.alpha), real(product.beta)),
         )
-        session.launch(multiply, (plan.workers,), (1,), *common, *operands, *result)
-        if plan.split_blocks:
-            add_parts = programs.kernel(queue, program, "add_parts")
-            session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
+        masks = _flags(session, product.a_mask), _flags(session, product.out_mask)
+        arrays = a_array, b_array, None if c is None else c_array, out_array
+        scratch = _enqueue(session, launch, arrays, masks, fused.arguments(session.read))
     give_back_scratch(session.workspace, scratch)
+    return launch
+
+
+def run_again(queue: cl.CommandQueue, launch: Launch, a: Array, b: Array, out: Array) -> None:
+    """`out = a @ b`, for contiguous arrays that lie like those of the plain product that gave `launch`."""
+    if launch.config.transposed:
+        a, b = b, a
+    with Session(queue) as session:
+        scratch = _enqueue(session, launch, (session.read(a), session.read(b), None, session.write(out)))
+    give_back_scratch(session.workspace, scratch)
+
+
+def _enqueue(
+    session: Session,
+    launch: Launch,
+    arrays: tuple[DeviceArray, DeviceArray, DeviceArray | None, DeviceArray],
+    masks: tuple[cl.Buffer | None, cl.Buffer | None] = (None, None),
+    captured: Sequence[Any] = (),
+) -> cl.Buffer:
+    """Start the kernels. Returns their scratch, which may be used again if they succeed."""
+    (a, b, c, out), (a_mask, out_mask), plan = arrays, masks, launch.plan
+    a_strides, b_strides, c_strides, out_strides = launch.strides
+    strides = _FOUR_STRIDES.pack(
+        a.offset, *a_strides, b.offset, *b_strides, (c or out).offset, *c_strides, out.offset, *out_strides
+    )
+    scratch = take_scratch(session.workspace, plan.scratch_bytes)
+    common = (strides + plan.fields, scratch)
+    result = (out.buffer, c and c.buffer, out_mask, *launch.scales, *captured)
+    multiply = programs.kernel(session.queue, launch.program, "multiply")
+    session.launch(multiply, (plan.workers,), (1,), *common, a.buffer, b.buffer, a_mask, *result)
+    if plan.split_blocks:
+        add_parts = programs.kernel(session.queue, launch.program, "add_parts")
+        session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
+    return scratch
 
 
 def _packs_a(config: GemmConfig, a: Array) -> bool:

@@ -39,11 +39,12 @@ class LaunchError(DeviceError):
     """The driver would not start a kernel."""
 
 
-def multiply(queue: cl.CommandQueue, product: Product, config: GemmConfig | None = None) -> None:
+def multiply(queue: cl.CommandQueue, product: Product, config: GemmConfig | None = None) -> cpu.Launch | None:
     """Fill `product.out`, and return when it is done.
 
     A `config` that the device cannot hold raises `ValueError`, and is never replaced. Without one, a
     configuration that fails to build or launch gives way to the next. Faults raise `DeviceError`.
+    Returns the CPU kernel's launch, if that was all it took.
     """
     if (stand_in := usable(queue)) is not queue:
         queue.finish()  # The product keeps its place behind what the caller has enqueued.
@@ -51,11 +52,10 @@ def multiply(queue: cl.CommandQueue, product: Product, config: GemmConfig | None
     space = workspace(queue)
     desc = _describe(space.hardware, product)
     if config is None:
-        _run_first_that_works(queue, space, product, desc)
-    elif reason := _misfit(desc, config):
+        return _run_first_that_works(queue, space, product, desc)
+    if reason := _misfit(desc, config):
         raise ValueError(reason)
-    else:
-        _run(queue, space, product, desc, config)
+    return _run(queue, space, product, desc, config)
 
 
 def refusal(device: cl.Device, dtype: np.dtype[Any], config: GemmConfig | None) -> str | None:
@@ -129,7 +129,9 @@ def _candidates(device: cl.Device, desc: GemmDesc) -> Iterator[GemmConfig]:
     yield gpu.PLAINEST
 
 
-def _run_first_that_works(queue: cl.CommandQueue, space: Workspace, product: Product, desc: GemmDesc) -> None:
+def _run_first_that_works(
+    queue: cl.CommandQueue, space: Workspace, product: Product, desc: GemmDesc
+) -> cpu.Launch | None:
     rejected: set[tuple[GemmConfig, np.dtype[Any]]] = space.attached.setdefault(__name__, set())
     failures: dict[GemmConfig, DeviceError] = {}
     for config in _candidates(space.device, desc):
@@ -138,45 +140,43 @@ def _run_first_that_works(queue: cl.CommandQueue, space: Workspace, product: Pro
         if _misfit(desc, config):
             continue
         try:
-            _run(queue, space, product, desc, config)
+            launch = _run(queue, space, product, desc, config)
         except (BuildError, LaunchError) as error:
             failures[config] = error
-            note(f"passed over {_summary(config)}: {str(error).splitlines()[0]}")
+            note(f"passed over {summary(config)}: {str(error).splitlines()[0]}")
             continue
         # Only now is it clear that those configurations were at fault, and not the device.
         for failed, failure in failures.items():
-            _log.warning(
-                "%s failed, so %s runs in its place: %s", _summary(failed), _summary(config), failure
-            )
+            _log.warning("%s failed, so %s runs in its place: %s", summary(failed), summary(config), failure)
             if len(rejected) < MOST_REJECTIONS:
                 rejected.add((failed, desc.dtype))
-        return
+        return launch
     rejected.clear()  # Something has changed, so all get another chance next time.
     raise next(iter(failures.values()), DeviceError(f"no kernel configuration fits {space.device.name!r}"))
 
 
 def _run(
     queue: cl.CommandQueue, space: Workspace, product: Product, desc: GemmDesc, config: GemmConfig
-) -> None:
+) -> cpu.Launch | None:
     """Run with one configuration. If memory runs out, free what is cached and try once more, in panels."""
     limit_bytes = space.largest_buffer_bytes - space.alignment_bytes
     if LAUNCHERS[config.kernel] is gpu:
         limit_bytes = min(limit_bytes, space.memory_bytes // GPU_BUFFERS, MOST_GPU_BUFFER_BYTES)
     try:
         try:
-            _run_within(queue, product, desc, config, limit_bytes)
+            return _run_within(queue, product, desc, config, limit_bytes)
         except cl.Error as error:
             if not is_out_of_memory(error):
                 raise
             _free_memory(queue, space)
             tried_bytes = min(limit_bytes, max(panels.buffer_bytes(panels.shape_of(product), desc, config)))
-            _run_within(queue, product, desc, config, max(tried_bytes // 4, LEAST_PANEL_BYTES))
+            return _run_within(queue, product, desc, config, max(tried_bytes // 4, LEAST_PANEL_BYTES))
     except cl.Error as error:
         name = space.device.name
         if is_out_of_memory(error):
             size = f"{product.m} x {product.n} x {product.k}"
             raise DeviceError(f"{name!r} has no memory left for a {size} product: {error}") from error
-        raise LaunchError(f"{_summary(config)} does not launch on {name!r}: {error}") from error
+        raise LaunchError(f"{summary(config)} does not launch on {name!r}: {error}") from error
 
 
 def _free_memory(queue: cl.CommandQueue, space: Workspace) -> None:
@@ -188,17 +188,18 @@ def _free_memory(queue: cl.CommandQueue, space: Workspace) -> None:
 
 def _run_within(
     queue: cl.CommandQueue, product: Product, desc: GemmDesc, config: GemmConfig, limit_bytes: int
-) -> None:
+) -> cpu.Launch | None:
     run = LAUNCHERS[config.kernel].run
     whole = panels.shape_of(product)
     panel = panels.largest_panel(whole, desc, config, limit_bytes)
     if panel == whole:
-        run(queue, product, config)
-        note(f"ran {_summary(config)}")
-    else:
-        count = panels.stream(product, panel, lambda part: run(queue, part, config))
-        note(f"ran {_summary(config)}, streamed in {count} panels to fit the device's memory")
+        launch: cpu.Launch | None = run(queue, product, config)
+        note(f"ran {summary(config)}")
+        return launch
+    count = panels.stream(product, panel, lambda part: run(queue, part, config))
+    note(f"ran {summary(config)}, streamed in {count} panels to fit the device's memory")
+    return None
 
 
-def _summary(config: GemmConfig) -> str:
+def summary(config: GemmConfig) -> str:
     return f"the {config.kernel!r} kernel with {config.block_m} x {config.block_n} x {config.block_k} blocks"
