@@ -38,6 +38,8 @@ TARGETS = {
     Case("Eight devices", EIGHT): 1.09,
     SHORT: 1.10,
     Case("The same, with the slow one listed first", [(V100, 20), V100, P100], tasks=200): 1.10,
+    Case("The same, with the slow one listed second", [V100, (V100, 20), P100], tasks=200): 1.10,
+    Case("The same, with it last and without `work`", SHORT.devices, tasks=200, has_work=False): None,
     Case("The first four, without `work`", FOUR, has_work=False): None,
 }
 
@@ -116,7 +118,7 @@ def main():
         rows.append([case.title, *(f"{mean:.3f}" for mean in means.values())])
         note = f"mean of {count}; worst {max(ratios[OURS]):.3f}"
         figures.append(Figure(case.title, means[OURS], at_most=targets[case], note=note))
-        if is_short:
+        if is_short and case.has_work:
             figures.append(Figure("  its worst", max(ratios[OURS]), at_most=1.3))
         if args.threads:
             figures.append(Figure("  over dynamic load", means[OURS] / means[DYNAMIC_LOAD], at_most=1))

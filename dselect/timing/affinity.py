@@ -71,7 +71,7 @@ def balancing_log_prices(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
     """A price for each column, such that giving each row to its cheapest column balances their loads."""
     can_run = np.isfinite(seconds)
     rows, columns = can_run.any(axis=1), can_run.any(axis=0)
-    result = np.zeros(len(columns))
+    result = np.zeros(seconds.shape[1])
     if not rows.any():
         return result
     seconds, can_run = seconds[rows][:, columns], can_run[rows][:, columns]

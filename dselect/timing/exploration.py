@@ -34,6 +34,8 @@ def _always(rival: Forecast, best: Forecast) -> bool:
 
 
 class Explorer:
+    """A *trial* settles a doubt about this call. A *second look* checks whether a device has changed."""
+
     def __init__(self, now: Callable[[], float], resample_seconds: float | None) -> None:
         self._now = now
         self._resample_seconds = resample_seconds

@@ -55,6 +55,8 @@ class Call:
 
 
 class Model:
+    """For each call: `look_up`, `forecast` as often as it is offered, then `begin` and `end`."""
+
     def __init__(self, devices: int, archive: Archive | None = None) -> None:
         self._devices = devices
         self._archive = archive

@@ -8,6 +8,7 @@ from operator import truediv
 
 from dselect.timing.case import Case
 from dselect.timing.curve import Curve, cell_of
+from dselect.timing.fit import Work
 from dselect.timing.forecast import Basis
 from dselect.timing.link import Link
 from dselect.timing.pace import Pace, Surprise
@@ -34,7 +35,7 @@ _SAME_CALLS, _SIMILAR_CALLS = Basis.SAME_CALLS, Basis.SIMILAR_CALLS
 
 
 class Profile:
-    """Every run time is kept divided by the pace's factor."""
+    """One task on one device. Every run time is kept divided by the pace's factor."""
 
     def __init__(self) -> None:
         self.pace = Pace()
@@ -110,16 +111,14 @@ class Profile:
         short = max((each for each in points if each[0] * _MUCH_SHORTER <= long[0]), default=None)
         if short is None:
             return 0.0
-        own = [seconds * self.pace.factor for seconds, _ in (long, short)]
-        theirs = [
-            other.curve.predict(work, cell_of(work))[0] * other.pace.factor for _, work in (long, short)
-        ]
-        on_long, on_short = map(truediv, own, theirs)
+        theirs_long, theirs_short = other._fitted_seconds(long[1]), other._fitted_seconds(short[1])
+        on_long = long[0] * self.pace.factor / theirs_long
+        on_short = short[0] * self.pace.factor / theirs_short
         trend = on_long / on_short
         if not 1 / _ALIKE < trend < _ALIKE:
             return 0.0
         # If it is catching up, it may go on doing so.
-        steps = max(math.log(other_seconds / theirs[0]) / math.log(theirs[0] / theirs[1]), 0.0)
+        steps = max(math.log(other_seconds / theirs_long) / math.log(theirs_long / theirs_short), 0.0)
         return min(on_long, on_short) * math.pow(min(trend, 1.0), steps) / _ALIKE
 
     def record(self, case: Case, seconds: float, planned_seconds: float) -> bool:
@@ -164,6 +163,10 @@ class Profile:
     def record_transfer(self, nbytes: float, seconds: float, *, runs: int = 1) -> None:
         self.link = self.link or Link()
         self.link.record(nbytes, seconds, runs=runs)
+
+    def _fitted_seconds(self, work: Work) -> float:
+        seconds, _, _ = self.curve.predict(work, cell_of(work))
+        return seconds * self.pace.factor
 
     def _guess_from_first_run(self, case: Case) -> tuple[Basis, float, float]:
         if self._first_run is None:

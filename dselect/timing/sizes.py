@@ -15,7 +15,7 @@ class Sizes:
     """In the units of `Case.size`. A size is None for a key without `work` that has not run yet."""
 
     def __init__(self) -> None:
-        self.largest = 0.0
+        self.largest = 0.0  # Only followed for a task without `work`.
         self._mean = 0.0
         self._recent: deque[float] = deque(maxlen=_RECENT_CALLS)
         self._count = self._unknown_in_a_row = 0
@@ -30,6 +30,7 @@ class Sizes:
         self._mean += (size - self._mean) / self._count
 
     def count_learned(self, size: float) -> None:
+        """Note a size that a timing has just revealed."""
         self.largest = max(size, self.largest * _LARGEST_DECAY)
 
     @property
@@ -48,6 +49,7 @@ class Sizes:
         return len(self._recent) >= 3 and size <= self._median()
 
     def is_ordinary(self, size: float | None) -> bool:
+        """Whether it is at most twice the median."""
         return size is None or not self._recent or size <= 2 * self._median()
 
     def _median(self) -> float:
