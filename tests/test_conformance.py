@@ -113,6 +113,42 @@ class SleepsInAHook(First):
         return super().try_select_impl(request)
 
 
+class SleepsInAReport(First):
+    reports = ds.Report.COMPLETION
+
+    def report_impl(self, report):
+        time.sleep(0.006)
+
+
+class ReadsResourcesTooEarly(First):
+    def __init__(self, resources, **options):
+        super().__init__(resources, **options)
+        self.count = len(self.resources)
+
+
+class DropsItsOptions(First):
+    def __init__(self, resources, **options):
+        super().__init__(resources)
+
+
+class DropsItsCapacity(First):
+    def __init__(self, resources, backend, capacity):
+        super().__init__(resources, backend=backend)
+
+
+class ExpectsOnlyItsOwnChoices(ds.PolicyBase):
+    reports = ds.Report.COMPLETION
+
+    def try_select_impl(self, request):
+        if any(each.in_flight for each in self.candidates):
+            return None
+        request.memo = self.now()
+        return request.candidates[0]
+
+    def report_impl(self, report):
+        self.latency = self.now() - report.request.memo
+
+
 @pytest.mark.parametrize(
     ("policy", "complaint"),
     [
@@ -126,12 +162,24 @@ class SleepsInAHook(First):
         (ForgetsToAskForReports, "`reports` is empty"),
         (KeepsRequests, "holds the arguments"),
         (CountsForTheBase, "in flight"),
-        (SleepsInAHook, "instead of waiting"),
+        (SleepsInAHook, "try_submit took"),
+        (SleepsInAReport, "ending a task took"),
+        (ReadsResourcesTooEarly, "DEFERRED"),
+        (DropsItsOptions, "ignored `resources` or `backend`"),
+        (DropsItsCapacity, "ignored `capacity`"),
+        (ExpectsOnlyItsOwnChoices, "cannot be refused"),
     ],
 )
 def test_a_broken_policy_fails_by_name(policy, complaint):
     with pytest.raises(AssertionError, match=f"^{policy.__name__} fails .*{complaint}"):
         check_policy(policy, timeout_seconds=0.05)
+
+
+def test_a_class_and_an_instance_are_not_mistaken_for_each_other():
+    with First(["a"]) as policy, pytest.raises(TypeError, match="policy's class"):
+        check_policy(policy)
+    with pytest.raises(TypeError, match="an instance"):
+        check_backend(Sound, Lane())
 
 
 @pytest.mark.parametrize(
@@ -211,6 +259,16 @@ class NamesAnAddress(Sound):
         return repr(resource)
 
 
+class BlamesTheDevice(Sound):
+    def is_fault(self, error):
+        return True
+
+
+class RunsHalfAJob(Sound):
+    def concurrency(self, resource):
+        return 2.5
+
+
 class DropsResults(Sound):
     def finish(self, job, result, submitted):
         job.finish(None)
@@ -248,6 +306,8 @@ class TimesTheWait(Sound):
     [
         (TripsOverStrangers, "AttributeError"),
         (NamesAnAddress, "holds an address"),
+        (BlamesTheDevice, "a task's own error"),
+        (RunsHalfAJob, "concurrency"),
         (DropsResults, "the result was None"),
         (RunsTwice, "runs each job once"),
         (FinishesTwice, "twice"),

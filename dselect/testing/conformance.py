@@ -35,9 +35,9 @@ class _Complaints(logging.Handler):
 
 
 @contextlib.contextmanager
-def checking(subject: object, check: str) -> Iterator[None]:
+def checking(subject: str, check: str) -> Iterator[None]:
     """Turns whatever goes wrong inside, raised or logged, into an AssertionError that names the check."""
-    complaints = _Complaints(type(subject).__name__)
+    complaints = _Complaints(subject)
     logging.getLogger("dselect").addHandler(complaints)
     try:
         try:
@@ -47,7 +47,7 @@ def checking(subject: object, check: str) -> Iterator[None]:
             require(not complaints.messages, "; ".join(dict.fromkeys(complaints.messages)))
     except Exception as error:
         detail = str(error) if isinstance(error, Breach) else f"{type(error).__name__}: {error}"
-        raise AssertionError(f"{complaints.subject} fails {check.replace('_', ' ')!r}: {detail}") from error
+        raise AssertionError(f"{subject} fails {check.replace('_', ' ').strip()!r}: {detail}") from error
     finally:
         logging.getLogger("dselect").removeHandler(complaints)
 

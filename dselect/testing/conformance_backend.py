@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,11 +26,14 @@ def check_backend(backend: BackendBase, resource: Any, *, timeout_seconds: float
         resource: One resource that it drives. It is left open.
         timeout_seconds: How long one small job may take.
     """
-    with checking(backend, "describes its resource"):
+    if not isinstance(backend, BackendBase):
+        raise TypeError(f"check_backend needs an instance of a BackendBase subclass, not {backend!r}")
+    name = type(backend).__name__
+    with checking(name, "describes its resource"):
         _describes_its_resource(backend, resource)
     for check in _CHECKS:
         trial = _Trial(backend, resource, timeout_seconds)
-        with checking(backend, check.__name__.lstrip("_")), closing(trial.policy, trial.submissions):
+        with checking(name, check.__name__), closing(trial.policy, trial.submissions):
             check(trial)
             trial.finish()
 
@@ -103,9 +106,13 @@ def _describes_its_resource(backend: BackendBase, resource: Any) -> None:
     require(backend.accepts(resource), f"accepts({resource!r}) is false")
     for stranger in (None, 0, "text", [], object()):
         backend.accepts(stranger)  # It is asked about every resource of a policy, and must not raise.
-    reports, concurrency = backend.reports(resource), backend.concurrency(resource)
+    reports, silicon = backend.reports(resource), backend.silicon(resource)
     require(isinstance(reports, Report), f"reports() gave {reports!r}, not Report flags")
-    require(concurrency >= 1, f"concurrency() gave {concurrency!r}, not 1 or more")
+    require(isinstance(silicon, Hashable), f"silicon() gave {silicon!r}, which cannot be hashed")
+    require(
+        not backend.is_fault(LookupError()),
+        "is_fault() is true of a task's own error, so a bug in a task would rest a sound device",
+    )
     identity = backend.identity(resource)
     require(isinstance(identity, str), f"identity() gave {identity!r}, not text")
     require(
@@ -115,6 +122,7 @@ def _describes_its_resource(backend: BackendBase, resource: Any) -> None:
     require(
         address not in identity, "identity() holds an address, so the next run would not find its timings"
     )
+    _TimedPolicy([resource], backend=backend).close()  # A policy checks the rest, such as concurrency().
 
 
 def _delivers_results(trial: _Trial) -> None:

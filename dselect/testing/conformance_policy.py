@@ -1,5 +1,6 @@
 """The conformance suite for policies. It needs no test framework, no device, and next to no real time."""
 
+import functools
 import gc
 import itertools
 import math
@@ -7,16 +8,14 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from dselect.backend import BackendBase
 from dselect.errors import DeviceError, NoResourceError
-from dselect.job import Job
 from dselect.policy import DEFERRED, PolicyBase
 from dselect.submission import Submission
 from dselect.task import Task
 from dselect.testing.conformance import checking, closing, require, require_settled
+from dselect.testing.conformance_bench import Bench, Device
 
 # Past the learning policies' exploration, and more than a leak of one slot per task can survive.
 TASKS = 32
@@ -34,79 +33,49 @@ def check_policy(make_policy: Callable[..., PolicyBase], *, timeout_seconds: flo
             `make_policy(resources, backend=..., capacity=...)`, for three simulated resources.
         timeout_seconds: How long in real time the policy may refuse while all its resources are idle.
     """
+    if not callable(make_policy):
+        raise TypeError(f"check_policy needs a policy's class or a function like it, not {make_policy!r}")
     for check, capacity in itertools.product(_CHECKS, (None, 1)):
-        bench = _Bench()
-        # Equal and unhashable, as users' resources may be.
-        devices = [_Device(1.0), _Device(0.4), _Device(2.5)]
         deferred = check is _works_when_initialised_late
-        policy = make_policy(DEFERRED if deferred else devices, backend=bench, capacity=capacity)
-        trial = _Trial(policy, bench, devices, timeout_seconds)
-        with checking(policy, check.__name__.lstrip("_")), closing(policy, trial.submissions):
+        with checking(_name_of(make_policy), "can be made with DEFERRED" if deferred else "can be made"):
+            trial = _Trial(make_policy, capacity, deferred, timeout_seconds)
+        policy = trial.policy
+        with checking(type(policy).__name__, check.__name__), closing(policy, trial.submissions):
             check(trial)
             trial.finish()
 
 
-@dataclass(eq=False)
-class _Device:
-    slowness: float
-    free_at: float = 0.0
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Device)
-
-
-class _Bench(BackendBase):
-    """Holds jobs until `step` ends them on a virtual clock. A job's first argument is its size.
-
-    Unlike `Simulator`, it takes equal resources, lets jobs be cancelled, and can report false times.
-    """
-
-    kind = "bench"
-    _queues_tasks = True
-
-    def __init__(self) -> None:
-        self.clock = 0.0
-        self.held: list[tuple[float, float, Job]] = []
-        self.distort: Callable[[float], float] = lambda seconds: seconds
-
-    def accepts(self, resource: Any) -> bool:
-        return isinstance(resource, _Device)
-
-    def read_clock(self) -> float:
-        return self.clock
-
-    def submit(self, resource: _Device, job: Job) -> None:
-        seconds = 0.001 * job.args[0] * resource.slowness
-        resource.free_at = max(resource.free_at, self.clock) + seconds
-        self.held.append((resource.free_at, seconds, job))
-
-    def step(self) -> None:
-        self.held.sort(key=lambda held: held[0])
-        ends_at, seconds, job = self.held.pop(0)
-        if job.ended:  # Cancelled.
-            return
-        self.clock = max(self.clock, ends_at)
-        try:
-            result = job.run()
-        except Exception as error:
-            job.fail(error)
-        else:
-            job.finish(result, self.distort(seconds))
+def _name_of(make_policy: Callable[..., PolicyBase]) -> str:
+    function = make_policy.func if isinstance(make_policy, functools.partial) else make_policy
+    return getattr(function, "__name__", type(function).__name__)
 
 
 class _Trial:
     """One policy on the bench, driven by a caller that moves the clock instead of waiting."""
 
     def __init__(
-        self, policy: PolicyBase, bench: _Bench, devices: list[_Device], timeout_seconds: float
+        self,
+        make_policy: Callable[..., PolicyBase],
+        capacity: int | None,
+        deferred: bool,
+        timeout_seconds: float,
     ) -> None:
-        self.policy = policy
-        self.bench = bench
-        self.devices = devices
+        self.bench = Bench()
+        # Equal and unhashable, as users' resources may be.
+        self.devices = [Device(1.0), Device(0.4), Device(2.5)]
+        self.policy = make_policy(
+            DEFERRED if deferred else self.devices, backend=self.bench, capacity=capacity
+        )
+        require(isinstance(self.policy, PolicyBase), f"it gave {self.policy!r}, not a PolicyBase")
+        require(
+            deferred or any(each.backend is self.bench for each in self.policy.candidates),
+            "it ignored `resources` or `backend`: call super().__init__(resources, **options)",
+        )
         self.submissions: list[Submission[Any]] = []
         self.retries = 0
         self._timeout_seconds = timeout_seconds
-        self._call_seconds: list[float] = []
+        self.capacity = capacity or math.inf
+        self._call_seconds: dict[str, list[float]] = {"try_submit": [], "ending a task": []}
 
     def submit(self, task: Task | Callable[..., Any], *args: Any) -> Submission[Any]:
         deadline = time.monotonic() + self._timeout_seconds
@@ -114,12 +83,12 @@ class _Trial:
         while True:
             started = time.perf_counter()
             submission = self.policy.try_submit(task, *args)
-            self._call_seconds.append(time.perf_counter() - started)
+            self._call_seconds["try_submit"].append(time.perf_counter() - started)
             if submission is not None:
                 self.submissions.append(submission)
                 return submission
             if self.bench.held:
-                self.bench.step()
+                self._step()
             elif (nap := next(naps, None)) is not None:
                 self.bench.clock += nap
             else:  # It may be going by the wall clock.
@@ -138,7 +107,12 @@ class _Trial:
 
     def drain(self) -> None:
         while self.bench.held:
-            self.bench.step()
+            self._step()
+
+    def _step(self) -> None:
+        started = time.perf_counter()
+        self.bench.step()
+        self._call_seconds["ending a task"].append(time.perf_counter() - started)
 
     def finish(self) -> None:
         """What must hold after every check: the policy still takes work, and the counts add up."""
@@ -147,14 +121,16 @@ class _Trial:
         self.drain()
         require(last.result(0) == 5, "a task's result was lost")
         require_settled(self.policy, len(self.submissions) + self.retries)
-        typical_seconds = statistics.median(self._call_seconds)
-        require(
-            len(self._call_seconds) < TASKS or typical_seconds < BLOCKING_SECONDS,
-            f"try_submit took {typical_seconds * 1000:.0f} ms: in a hook, return None instead of waiting",
-        )
+        for call, seconds in self._call_seconds.items():
+            typical_seconds = statistics.median(seconds)
+            require(
+                len(seconds) < TASKS or typical_seconds < BLOCKING_SECONDS,
+                f"{call} took {typical_seconds * 1000:.0f} ms, but hooks hold the policy's lock: keep them "
+                "quick, and return None instead of waiting",
+            )
 
 
-def _echo(device: _Device, size: int, *_: object) -> int:
+def _echo(device: Device, size: int, *_: object) -> int:
     return size
 
 
@@ -172,6 +148,15 @@ def _asks_for_the_reports_that_it_handles(trial: _Trial) -> None:
 
 def _places_a_burst_of_mixed_tasks(trial: _Trial) -> None:
     trial.burst(_SIZED)
+
+
+def _keeps_to_its_capacity(trial: _Trial) -> None:
+    for _ in range(len(trial.devices) + 1):
+        trial.submit(_SIZED, 10)
+        require(
+            all(each.in_flight <= trial.capacity for each in trial.policy.candidates),
+            "it ignored `capacity`: pass it on to super().__init__",
+        )
 
 
 def _places_one_task_at_a_time(trial: _Trial) -> None:
@@ -197,12 +182,21 @@ def _chooses_only_among_the_candidates(trial: _Trial) -> None:
 
 
 def _goes_on_after_failures_and_retries(trial: _Trial) -> None:
-    def fail(device: _Device, size: int) -> None:
+    def fail(device: Device, size: int) -> None:
         raise DeviceError("a staged fault") if size % 2 else ValueError("a staged error")
 
     trial.burst(_task("failing", fail))
     trial.burst(_task("retried", fail, retries=1))
     trial.retries = TASKS
+
+
+def _goes_on_after_submits_that_cannot_be_refused(trial: _Trial) -> None:
+    def submit_more(device: Device, size: int) -> None:
+        trial.submissions += [trial.policy.submit(_SIZED, size) for _ in range(TASKS)]
+
+    parent = trial.submit(_task("parent", submit_more), 10)
+    trial.drain()
+    parent.result(0)
 
 
 def _goes_on_after_cancellations(trial: _Trial) -> None:
@@ -239,12 +233,14 @@ def _keeps_no_argument_alive(trial: _Trial) -> None:
 
 
 _CHECKS = (
-    _asks_for_the_reports_that_it_handles,
     _places_a_burst_of_mixed_tasks,
+    _asks_for_the_reports_that_it_handles,
+    _keeps_to_its_capacity,
     _places_one_task_at_a_time,
     _places_launchers_and_tasks_with_any_kind_of_work,
     _chooses_only_among_the_candidates,
     _goes_on_after_failures_and_retries,
+    _goes_on_after_submits_that_cannot_be_refused,
     _goes_on_after_cancellations,
     _survives_zero_negative_and_non_finite_timings,
     _works_when_initialised_late,

@@ -1,0 +1,56 @@
+"""The resources and the back end on which the conformance suite runs a policy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dselect.backend import BackendBase
+from dselect.job import Job
+
+
+@dataclass(eq=False)
+class Device:
+    slowness: float
+    free_at: float = 0.0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device)
+
+
+class Bench(BackendBase):
+    """Holds jobs until `step` ends them on a virtual clock. A job's first argument is its size.
+
+    Unlike `Simulator`, it takes equal resources, lets jobs be cancelled, and can report false times.
+    """
+
+    kind = "bench"
+    _queues_tasks = True
+
+    def __init__(self) -> None:
+        self.clock = 0.0
+        self.held: list[tuple[float, float, Job]] = []
+        self.distort: Callable[[float], float] = lambda seconds: seconds
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, Device)
+
+    def read_clock(self) -> float:
+        return self.clock
+
+    def submit(self, resource: Device, job: Job) -> None:
+        seconds = 0.001 * job.args[0] * resource.slowness
+        resource.free_at = max(resource.free_at, self.clock) + seconds
+        self.held.append((resource.free_at, seconds, job))
+
+    def step(self) -> None:
+        self.held.sort(key=lambda held: held[0])
+        ends_at, seconds, job = self.held.pop(0)
+        if job.ended:  # Cancelled.
+            return
+        self.clock = max(self.clock, ends_at)
+        try:
+            result = job.run()
+        except Exception as error:
+            job.fail(error)
+        else:
+            job.finish(result, self.distort(seconds))
