@@ -37,7 +37,8 @@ def _timeline_markup(timeline: Timeline) -> str:
     tasks = sum(len(lane.bars) for lane in timeline.lanes)
     took = f"{timeline.seconds:,.2f} s" if timeline.seconds >= 0.9995 else f"{timeline.seconds * 1000:.3g} ms"
     lanes = "\n".join(_lane_markup(lane, timeline.seconds) for lane in timeline.lanes)
-    return f"<h2>{escape(timeline.name)} <small>{_count(tasks)} in {took}</small></h2>\n{lanes}"
+    # Outside <bdi>, a right-to-left mark in the name would mirror the figures too.
+    return f"<h2><bdi>{escape(timeline.name)}</bdi> <small>{_count(tasks)} in {took}</small></h2>\n{lanes}"
 
 
 def _lane_markup(lane: Lane, seconds: float) -> str:
