@@ -50,7 +50,9 @@ class Environment:
 
     def pip(self, *arguments: str) -> bool:
         command = [self.python, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]
-        return subprocess.run(command).returncode == 0
+        # Newer pips pass on a banner that setuptools prints for any editable install of this layout.
+        environment = {"PYTHONWARNINGS": "ignore:Editable installation", **os.environ}
+        return subprocess.run(command, env=environment).returncode == 0
 
     def install_package(self, extras: list[str], pins: list[str]) -> None:
         """Installs the checkout, unless these extras were installed from this same pyproject.toml."""
