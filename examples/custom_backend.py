@@ -15,9 +15,8 @@ class Stream:
         self._thread = ThreadPoolExecutor(1)
 
     def later(self, call, on_error):
-        self._thread.submit(call).add_done_callback(
-            lambda done: done.exception() and on_error(done.exception())
-        )
+        future = self._thread.submit(call)
+        future.add_done_callback(lambda _: future.exception() and on_error(future.exception()))
 
 
 class StreamBackend(ds.BackendBase):

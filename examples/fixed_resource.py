@@ -12,4 +12,4 @@ for index, name in enumerate(resources):
     with ds.FixedResourcePolicy(resources, index=index) as policy:
         product = policy.submit_and_wait(gemm, a, a)
     np.testing.assert_allclose(product, a @ a, rtol=1e-4)
-    print(f"index {index} ({name}):", {name: stats.completed for name, stats in policy.stats().items()})
+    print(f"index {index} ({name}):", {each: stats.completed for each, stats in policy.stats().items()})

@@ -22,5 +22,6 @@ def make_policy(resources, **options):
 
 
 if __name__ == "__main__":
-    check_policy(make_policy)
-    print("PowerAwarePolicy passes the conformance suite")
+    check_policy(make_policy)  # The conformance suite: it raises if the policy breaks its contract.
+    with make_policy(["gpu", "cpu", "npu"]) as policy:
+        print("an idle machine uses its", policy.submit_and_wait(lambda resource: resource))
