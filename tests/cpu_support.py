@@ -99,6 +99,7 @@ def check_every_path(queue):
         check_product(queue, replace(config, transposed=True, split_k=2), 9, 13, 35, layouts=("columns",) * 2)
         check_product(queue, config, 13, 11, 21, gated=True, masks=("a_mask", "out_mask"), residents=True)
         check_product(queue, config, 7, 13, 18, dtype=np.float16, layouts=("backwards", "rows"))
+    gemm.run(queue, np.ones((45, 2), "f4"), np.ones((2, 3), "f4"), config=tiny_blocks("cpu_small", 4))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,17 @@ def test_a_plan_for_another_processor_runs_on_this_one(queue, name):
     check_product(queue, get_best_config(GemmDesc(700, 600, 1100, hardware=name)), 700, 600, 1100)
 
 
+@pytest.mark.parametrize("n", [1, 3, 15, 16, 17, 40])
+def test_the_small_form_overhangs_only_rows_that_it_has_yet_to_write(queue, n):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(2, 130, 5), (2, 5, n)])
+    memory = np.full(2 * 130 * n + 16, np.nan, np.float32)
+    out = memory[:-16].reshape(2, 130, n)
+    gemm.run(queue, a, b, out, config=tiny_blocks("cpu_small", 16, block_m=50))
+    np.testing.assert_array_equal(out, a @ b)
+    assert np.isnan(memory[-16:]).all()
+
+
 def test_a_transposed_product_that_is_a_vector_is_stored_in_order(queue):
     rng = np.random.default_rng(0)
     a, x, c = (rng.random(shape, np.float32) for shape in [(100, 70), (70, 1), (100, 1)])

@@ -30,7 +30,7 @@ INLINE Readable prepare_b(const Plan *plan, const __global stored *b, long later
 }
 
 INLINE void multiply_tile(const Plan *plan, const __global stored *a, long rows, const __global stored *b,
-                          long b_row, __global real *sums)
+                          long b_row, __global real *sums, long sums_row)
 {
     const __global stored *a_rows[TILE_M];
     vec tile[TILE_M];
@@ -38,12 +38,20 @@ INLINE void multiply_tile(const Plan *plan, const __global stored *a, long rows,
         a_rows[i] = a + min((long)i, rows - 1) * plan->a.row;
         tile[i] = 0;
     }
-    const long a_column = plan->a.column, sums_row = plan->sums_row;
+    const long a_column = plan->a.column;
     ROLLED for (long k = plan->k, at = 0; k > 0; k--, at += a_column, b += b_row) {
         const vec b_vector = load_all(b);
         EACH_ROW(i) tile[i] += (vec)load_one(a_rows[i] + at) * b_vector;
     }
-    EACH_ROW(i) store_reals(tile[i], sums + i * sums_row);
+    EACH_ROW(i) if (i < rows) store_reals(tile[i], sums + i * sums_row);
+}
+
+// Whether sums can go from registers to `out` in whole vectors. What hangs over the end of a row then lands
+// on the rows that follow, so those must be adjacent, this worker's, and written later.
+INLINE bool stores_directly(const Plan *plan, long later_rows)
+{
+    const long n = plan->n;
+    return plan->sums_are_result && (n % WIDTH == 0 || (plan->out.row == n && later_rows * n >= WIDTH));
 }
 
 // A unit is block_m rows of one matrix of the batch.
@@ -51,7 +59,6 @@ OUTLINE void multiply_units(const Plan *plan, const __global stored *all_a, cons
                             const Result *result, __global real *scratch, Range units EPILOGUE_PARAMS)
 {
     const long n = plan->n, batches = plan->units / plan->blocks_m;
-    __global real *sums = scratch + plan->strip_at;
     ROLLED for (long number = units.begin; number < units.end; number++) {
         const long batch = plan->blocks_m == 1 ? number : number / plan->blocks_m;
         const Range block = take((number - batch * plan->blocks_m) * plan->block_m, plan->block_m, plan->m);
@@ -60,11 +67,16 @@ OUTLINE void multiply_units(const Plan *plan, const __global stored *all_a, cons
                                      batches - 1 - batch, (__global stored *)scratch);
         ROLLED for (long top = block.begin; top < block.end; top += TILE_M) {
             const Range rows = take(top, TILE_M, block.end);
+            const bool direct = stores_directly(plan, block.end - rows.end);
+            __global real *sums =
+                direct ? (__global real *)row_of_out(plan, result, batch, top) : scratch + plan->strip_at;
+            const long sums_row = direct ? plan->out.row : plan->sums_row;
             ROLLED for (int side = 0; side < SIDES; side++)
-                ROLLED for (long left = 0; left < n; left += WIDTH)
+                ROLLED for (long left = (n - 1) / WIDTH * WIDTH; left >= 0; left -= WIDTH)  // overhang first
                     multiply_tile(plan, a + top * plan->a.row, size(rows), b.first + side * b.side + left,
-                                  b.row, sums + side * plan->block_n + left);
-            store_rows(plan, result, sums, batch, rows, (Range){0, n} EPILOGUE_ARGS);
+                                  b.row, sums + side * plan->block_n + left, sums_row);
+            if (!direct)
+                store_rows(plan, result, sums, batch, rows, (Range){0, n} EPILOGUE_ARGS);
         }
     }
 }
