@@ -46,6 +46,7 @@ LIVE_SHARE = 0.3  # Of a mask, which changes from call to call. A denser one is 
 TILE_CYCLES = 80  # To start a tile, besides loading and storing its sums.
 SMALL_TILE_CYCLES = 50
 UNIT_CYCLES = 300
+GATED_ROW_CYCLES = 100  # To get an activation under way, on each row of a panel.
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
@@ -164,6 +165,8 @@ def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
     if least == 1:
         yield _Parts()
         return
+    if desc.mask_block:  # Units of one panel even out the work, and keep their waiting sums in cache.
+        yield _Parts(n=_ceil_div(n * min(k, DEEP_PASS), _cached_reals(desc)))
     padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
     for count in (least, 4 * least):
         yield _Parts(n=count)
@@ -300,6 +303,8 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
             packing += packing_cycles(columns * depth, turned=False) / 2
         else:
             packing += packing_cycles(columns * depth, shape.b_transposed != (form == "cpu_dot"))
+    if desc.gated:
+        multiplying += rows * _ceil_div(columns, layout.panel_n) * GATED_ROW_CYCLES
     if layout.transposed:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
     if columns < shape.n and shape.m * shape.n * item_bytes >= FRESH_RESULT_BYTES:
