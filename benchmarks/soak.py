@@ -93,7 +93,7 @@ FLAKY = ds.Task(
 
 def outcome_of(submission):
     try:
-        return submission.result(60)
+        return submission.result(120)
     except Exception as error:
         return error
 

@@ -148,7 +148,8 @@ def run(args: argparse.Namespace) -> int:
             output.say(f"\nThis ran on the CPU alone. {advice}")
         elif found.host and any(name.startswith("cl-cpu") for name in resources):
             output.say(
-                "NumPy and the OpenCL CPU device share the same cores, so using both at once slows each."
+                "NumPy and the OpenCL CPU device are one processor, so no choice between them gains much.\n"
+                "The policies differ most on separate, unequal devices."
             )
     return 0 if correct else 1
 
