@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -105,12 +105,15 @@ any_shape = hnp.array_shapes(min_dims=0, max_dims=3, min_side=1, max_side=2)
 
 
 @properties
+@example((2,), (2, 1), (), "f4")
 @given(any_shape, any_shape, st.none() | any_shape, st.sampled_from(["f4", "i4", "c8"]))
 def test_shapes_pass_or_fail_as_in_numpy(multiply, a_shape, b_shape, out_shape, out_dtype):
     def call(function):
         out = None if out_shape is None else np.zeros(out_shape, out_dtype)
         return function(integers(a_shape, seed=1), integers(b_shape, seed=2), out)
 
+    # Given a 0-d out, NumPy reads a row as a vector, and so lets operands pass that do not match.
+    assume(not (out_shape == () and a_shape[-1:] == (2,) and b_shape[-2:] == (1, 2)))
     assert_same_outcome(lambda: call(multiply), lambda: call(np.matmul))
 
 

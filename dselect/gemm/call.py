@@ -196,7 +196,7 @@ def _check_out(call: Call, out: Array) -> None:
         np.matmul.resolve_dtypes((call.dtype, call.dtype, out.dtype))
     if out.shape != call.shape:
         # NumPy lets a few other shapes pass. Ask it, with next to nothing to multiply.
-        k = min(call.k, 1)
+        k = min(call.k, 2)
         a_shape = (*call.a.shape[:-1], k)
         b_shape = (*call.b.shape[:-2], k, call.n) if call.b.ndim > 1 else (k,)
         np.matmul(_hollow(a_shape, bool), _hollow(b_shape, bool), out=_hollow(out.shape, bool))
