@@ -8,15 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from dselect import lifecycle, wiring
 from dselect.context import local
-from dselect.failures import Failure, Failures, drop_locals, log
+from dselect.failures import Failure, Failures, ask, drop_locals, log
 from dselect.job import Job
 from dselect.lifecycle import State
 from dselect.line import Line, Waiter
 from dselect.placement import Placement
+from dselect.retries import Retry, retry_after
 from dselect.selection import Candidate, Outcome, Report, Request
 from dselect.submission import Submission
 
@@ -25,12 +26,6 @@ if TYPE_CHECKING:
 
 # Enum members and flag arithmetic are slow enough to show in an empty task's round trip.
 _OPEN, _SUBMISSION, _COMPLETION, _TIME = State.OPEN, Report.SUBMISSION, Report.COMPLETION, Report.TIME
-
-
-class _Retry(NamedTuple):
-    request: Request
-    submission: Submission[Any]
-    tried: tuple[Candidate, ...]
 
 
 class Dispatcher:
@@ -51,7 +46,7 @@ class Dispatcher:
         self.latest_launch: threading.Event | None = None
         """Set once the latest launcher from a coroutine has begun."""
         self._health = wiring.health()
-        self._retries: list[_Retry] = []
+        self._retries: list[Retry] = []
         self._tickets = itertools.count(1)
         self.subscribe(Report(0))
 
@@ -230,7 +225,7 @@ class Dispatcher:
             if self._wants_completion:
                 self._report(Outcome(_COMPLETION, *facts))
             for watcher in tuple(self.watchers):
-                _ask(watcher, Outcome(_COMPLETION, *facts))
+                ask(watcher, Outcome(_COMPLETION, *facts))
 
     def _report(self, outcome: Outcome) -> None:
         try:
@@ -242,20 +237,14 @@ class Dispatcher:
     def _handle_failure(self, job: Job, error: BaseException) -> bool:
         """Record a failed attempt. True if the task will be tried again."""
         request, candidate, submission = job.request, job.candidate, job.submission
-        is_fault = _ask(candidate.backend.is_fault, error)
+        is_fault = ask(candidate.backend.is_fault, error)
         if is_fault:
             self._health.record_fault(candidate, candidate.backend.read_clock())
         submission._history.append([f"failed on {candidate.name!r} with {type(error).__name__}"])
-        if (
-            isinstance(error, Exception)
-            and not request.is_launcher
-            and len(job.tried) < request.task.retries
-            and not lifecycle.exiting
-            and _ask(request.task.should_retry, error, is_fault)
-        ):
+        if retry := retry_after(job, error, is_fault):
             log.info("retrying task %r, which failed on %r with %r", request.name, candidate.name, error)
             submission._started = True
-            self._retries.append(_Retry(request.renewed(), submission, (*job.tried, candidate)))
+            self._retries.append(retry)
             return True
         if isinstance(error, Exception):
             submission._failure = self.failures.add(Failure(request.name, candidate.name, error))
@@ -268,10 +257,7 @@ class Dispatcher:
         for retry in waiting:
             request, submission, tried = retry
             awake = self.awake(request)
-            others = [c for c in awake if c not in tried] or [c for c in awake if c is not tried[-1]] or awake
-            offered: Sequence[Candidate] = [c for c in others if c.in_flight < c.capacity]
-            # A nested task's parent may be holding the capacity, and waiting for it.
-            if offered := offered or (others if submission._parent is not None else ()):
+            if offered := retry.offer(awake):
                 try:
                     chosen = self._select(request, offered)
                 except RuntimeError:
@@ -299,12 +285,3 @@ class Dispatcher:
             submission._parent = None
             del self.open[submission]
             submission._until_called_back.release()
-
-
-def _ask(hook: Callable[..., object], *args: object) -> bool:
-    """Call a hook while a job is being settled, where its error must not cost the task its ending."""
-    try:
-        return bool(hook(*args))
-    except Exception:
-        log.exception("%s raised", getattr(hook, "__qualname__", hook))
-        return False

@@ -7,6 +7,7 @@ import logging
 import traceback
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 log = logging.getLogger("dselect")
@@ -66,3 +67,12 @@ def drop_locals(error: BaseException) -> None:
             if not frame.f_code.co_flags & _RESUMABLE:  # Clearing a suspended generator would close it.
                 with suppress(RuntimeError):  # The frame is still running.
                     frame.clear()
+
+
+def ask(hook: Callable[..., object], *args: object) -> bool:
+    """Call a hook while a job is being settled, where its error must not cost the task its ending."""
+    try:
+        return bool(hook(*args))
+    except Exception:
+        log.exception("%s raised", getattr(hook, "__qualname__", hook))
+        return False

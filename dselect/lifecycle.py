@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, to run after it.
 import enum
+import gc
 import os
 import threading
 import weakref
@@ -33,6 +34,8 @@ exiting = False
 def _finish_open_work() -> None:
     global exiting
     exiting = True
+    if any(dispatcher.open for dispatcher in list(dispatchers)):
+        gc.collect()  # A job that nothing refers to can never end, so its policy must not be waited for.
     for dispatcher in list(dispatchers):
         if dispatcher.state is State.OPEN:
             dispatcher.drain()

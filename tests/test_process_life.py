@@ -53,6 +53,15 @@ def test_exit_finishes_open_work_without_retries_and_logs_unread_errors():
     assert "nobody read its error" in done.stderr
 
 
+def test_exit_does_not_wait_for_a_job_that_its_back_end_has_dropped():
+    done = python("""
+        class Forgetful(ds.BackendBase):
+            accepts = submit = lambda *args: True
+        print(ds.RoundRobinPolicy(["a"], backend=Forgetful()).submit(str).done())
+    """)
+    assert done.stdout == "False\n"
+
+
 @posix
 def test_a_forked_child_is_refused_and_exits_cleanly():
     done = python("""
