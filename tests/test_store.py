@@ -355,7 +355,7 @@ print(len(caught), len(store.timings()))
 @pytest.mark.parametrize("has_store", [False, True])
 def test_read_only_home_folder_gives_one_warning(has_store):
     script = """
-import platformdirs
+import platformdirs, urllib.parse  # While Python itself can still be read.
 if os.getuid() == 0:  # Permissions do not bind root, so become nobody.
     os.setuid(65534)
 with warnings.catch_warnings(record=True) as caught:
