@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from dselect.gemm import GemmDesc, get_best_config, hardware
 from dselect.gemm.device import cpu
-from dselect.gemm.device.cpu_plan import Problem, ceil_div, make_plan
+from dselect.gemm.device.cpu_plan import Problem, make_plan
 from dselect.gemm.heuristic import ranked_configs
+from dselect.gemm.rounding import ceil_div
 
 PROCESSORS = ["sse", "avx2", "avx512", "neon"]
 sizes = st.integers(1, 70) | st.integers(1, 100_000)

@@ -9,6 +9,7 @@ from math import gcd
 from typing import NamedTuple
 
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware, Layout
+from dselect.gemm.rounding import ceil_div
 
 STAGES = {"pipelined": 2, "mfma": 2, "single": 1, "direct": 0}  # Copies of the tiles in local memory.
 LOAD_BYTES = 16  # The widest load of any GPU.
@@ -77,7 +78,7 @@ def hot_loop(desc: GemmDesc, layout: Layout | GemmConfig) -> HotLoop:
         return HotLoop(reads, 0, 0, multiply_adds, 0)
 
     at_once = threads(layout) * width
-    copies = sum(-(-block * layout.block_k // at_once) for block in (layout.block_m, layout.block_n))
+    copies = sum(ceil_div(block * layout.block_k, at_once) for block in (layout.block_m, layout.block_n))
     if layout.kernel == "mfma" and (waves := mfma_waves(layout)):
         down, across = layout.block_m // waves[0] // MFMA_SIZE, layout.block_n // waves[1] // MFMA_SIZE
         steps = layout.block_k // MFMA_K

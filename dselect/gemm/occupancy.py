@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from dselect.gemm import limits
 from dselect.gemm.config import whole_number
 from dselect.gemm.limits import Hardware
+from dselect.gemm.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -39,7 +40,7 @@ def calculate_occupancy(
 def occupancy(hardware: Hardware, threads: int, local_bytes: int, registers: int) -> Occupancy:
     """`calculate_occupancy` for arguments that are known to be sound."""
     # A processor runs a group's threads one after another, as a loop.
-    warps = 1 if hardware.family == "cpu" else -(-threads // hardware.warp_size)
+    warps = 1 if hardware.family == "cpu" else ceil_div(threads, hardware.warp_size)
     groups = hardware.warps_per_unit // warps if threads <= hardware.max_threads else 0
     limiter: Limiter = "threads"
     if hardware.groups_per_unit < groups and (warps > 1 or not hardware.groups_limit_spares_single_warps):
@@ -87,7 +88,7 @@ def optimize_workgroup_size(
 def _warps_with_registers(hardware: Hardware, registers: int) -> int:
     if registers > hardware.max_registers:
         return 0
-    per_warp = _round_up(registers, hardware.register_granule) * hardware.warp_size
+    per_warp = round_up(registers, hardware.register_granule) * hardware.warp_size
     per_partition = hardware.registers_per_unit // hardware.register_partitions
     return per_partition // per_warp * hardware.register_partitions
 
@@ -95,9 +96,5 @@ def _warps_with_registers(hardware: Hardware, registers: int) -> int:
 def _groups_with_local_memory(hardware: Hardware, local_bytes: int) -> int:
     if local_bytes > hardware.max_local_bytes:
         return 0
-    per_group = _round_up(local_bytes + hardware.local_reserved_bytes, hardware.local_granule_bytes)
+    per_group = round_up(local_bytes + hardware.local_reserved_bytes, hardware.local_granule_bytes)
     return hardware.local_bytes_per_unit // max(1, per_group)
-
-
-def _round_up(value: int, granule: int) -> int:
-    return -(-value // granule) * granule

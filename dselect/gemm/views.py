@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dselect.gemm.rounding import ceil_div
+
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
@@ -35,7 +37,7 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def mask_shape(rows: int, columns: int, block: int) -> tuple[int, int]:
-    return -(-rows // block), -(-columns // block)
+    return ceil_div(rows, block), ceil_div(columns, block)
 
 
 def zero_dead_blocks(array: Array, mask: Mask, block: int) -> None:

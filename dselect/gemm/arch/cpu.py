@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, LayoutInfo, PipelineConfig, StorageConfig
+from dselect.gemm.rounding import ceil_div
 
 # (rows, vectors), by the number of vector registers. Sums, one row of b and one element of a must fit.
 # The first packed tile is the general one. In the dot form the second number counts columns.
@@ -107,18 +108,14 @@ def _scratch_bytes(desc: GemmDesc) -> int:
     return min(operand_bytes // 2, MOST_SCRATCH_BYTES, cores * MOST_SCRATCH_BYTES_PER_CORE)
 
 
-def _ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def _piece(size: int, pieces: int, multiple: int) -> int:
     """The length that cuts `size` into about `pieces` equal ones."""
-    return _ceil_div(_ceil_div(size, pieces), multiple) * multiple
+    return ceil_div(ceil_div(size, pieces), multiple) * multiple
 
 
 def _even(size: int, longest: int, multiple: int) -> int:
     """About `longest`, but leaving no short piece at the end of `size`."""
-    return _piece(size, _ceil_div(size, max(longest // multiple, 1) * multiple), multiple)
+    return _piece(size, ceil_div(size, max(longest // multiple, 1) * multiple), multiple)
 
 
 def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
@@ -166,7 +163,7 @@ def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
         yield _Parts()
         return
     if desc.mask_block:  # Units of one panel even out the work, and keep their waiting sums in cache.
-        yield _Parts(n=_ceil_div(n * min(k, DEEP_PASS), _cached_reals(desc)))
+        yield _Parts(n=ceil_div(n * min(k, DEEP_PASS), _cached_reals(desc)))
     padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
     for count in (least, 4 * least):
         yield _Parts(n=count)
@@ -184,7 +181,7 @@ def _cached_reals(desc: GemmDesc) -> int:
 
 
 def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
-    cached, width, depth = _cached_reals(desc), _piece(shape.n, parts.n, tile.n), _ceil_div(shape.k, parts.k)
+    cached, width, depth = _cached_reals(desc), _piece(shape.n, parts.n, tile.n), ceil_div(shape.k, parts.k)
     if tile.form == "cpu_stream":
         # Rows that lie a large power of two apart share cache sets, and few of them fit.
         l2_bytes = desc.hardware.l2_bytes
@@ -213,7 +210,7 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
         step_n = desc.mask_block * (1 + desc.gated)
 
     room = cached if streaming else max(cached, _scratch_bytes(desc) // cores // desc.accumulator_bytes)
-    sums_wait = _ceil_div(shape.k, parts.k) > block_k or shape.transposed
+    sums_wait = ceil_div(shape.k, parts.k) > block_k or shape.transposed
     packed_a = block_k if _packs_a(desc, shape, tile.form) else 0
 
     def more(count: int, other_count: int) -> int:
@@ -263,19 +260,19 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     )
     # A dot tile ends by adding up the lanes of each sum.
     call = TILE_CYCLES + height * width * (4 if dot else 1.5)
-    calls = (tall + short) * (wide + narrow) * _ceil_div(depth, layout.block_k)
-    steps = DOT_FACTOR * _ceil_div(depth, _lanes(desc)) if dot else depth
+    calls = (tall + short) * (wide + narrow) * ceil_div(depth, layout.block_k)
+    steps = DOT_FACTOR * ceil_div(depth, _lanes(desc)) if dot else depth
     # A tile that is wider than a mask's blocks must be computed if any of them is live.
     live = LIVE_SHARE * math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
     return (step * steps + call * calls) * rows / band * live
 
 
 def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
-    tiles = _ceil_div(layout.block_m, layout.tile_m) * _ceil_div(desc.n, layout.tile_n)
+    tiles = ceil_div(layout.block_m, layout.tile_m) * ceil_div(desc.n, layout.tile_n)
     tile = desc.k * _step_cycles(layout.tile_m, 1) + SMALL_TILE_CYCLES
     copying = desc.k * desc.n * 2 if desc.b_transposed else 0  # An element at a time.
-    units = desc.batch * _ceil_div(desc.m, layout.block_m)
-    return (tiles * tile + copying) * _ceil_div(units, desc.hardware.compute_units)
+    units = desc.batch * ceil_div(desc.m, layout.block_m)
+    return (tiles * tile + copying) * ceil_div(units, desc.hardware.compute_units)
 
 
 def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
@@ -283,7 +280,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
         return LayoutInfo(layout, _small_cycles(desc, layout) + SPECIAL_TILE_CYCLES, bound="loads")
     shape, form = _shape(desc, layout.transposed), layout.kernel
     rows, columns = min(layout.block_m, shape.m), min(layout.block_n, shape.n)
-    depth = _ceil_div(shape.k, layout.split_k)
+    depth = ceil_div(shape.k, layout.split_k)
     item_bytes, cores = desc.dtype.itemsize, desc.hardware.compute_units
     crowding = max(1, cores / FULL_SPEED_CORES)
 
@@ -297,14 +294,14 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
         reading = (columns * item_bytes + STREAM_START_BYTES) * depth / MEMORY_BYTES_PER_CYCLE
         multiplying *= STREAM_FACTOR
     else:
-        reading = rows * depth * item_bytes * _ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
+        reading = rows * depth * item_bytes * ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
         reading *= LIVE_SHARE if desc.mask_block else 1
         if form == "cpu" and desc.b_resident and not layout.transposed:
             packing += packing_cycles(columns * depth, turned=False) / 2
         else:
             packing += packing_cycles(columns * depth, shape.b_transposed != (form == "cpu_dot"))
     if desc.gated:
-        multiplying += rows * _ceil_div(columns, layout.panel_n) * GATED_ROW_CYCLES
+        multiplying += rows * ceil_div(columns, layout.panel_n) * GATED_ROW_CYCLES
     if layout.transposed:
         packing += rows * columns * TRANSPOSED_STORE_CYCLES
     if columns < shape.n and shape.m * shape.n * item_bytes >= FRESH_RESULT_BYTES:
@@ -312,9 +309,9 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     reading *= crowding
     unit = max(multiplying, reading) + OVERLAP_LOSS * min(multiplying, reading) + packing + UNIT_CYCLES
 
-    blocks = desc.batch * _ceil_div(shape.m, rows) * _ceil_div(shape.n, columns)
+    blocks = desc.batch * ceil_div(shape.m, rows) * ceil_div(shape.n, columns)
     units = blocks * layout.split_k
-    waves = _ceil_div(units, cores)
+    waves = ceil_div(units, cores)
     # Blocks at the edges are smaller, and the cores that draw them get on to the next sooner.
     filled = desc.batch * layout.split_k * shape.m * shape.n / (rows * columns)
     cycles = unit * max(1, waves - (units - filled) / cores)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, PipelineConfig, StorageConfig
 from dselect.gemm.occupancy import occupancy
+from dselect.gemm.rounding import ceil_div
 
 # At 128 x 128 a block does 64 multiply-adds per element loaded, which hides L2 on every device modelled.
 LARGEST_BLOCK = 128
@@ -59,7 +60,7 @@ def cautious_candidates(desc: GemmDesc) -> list[Layout]:
 
 
 def blocks(desc: GemmDesc, layout: Layout) -> int:
-    return desc.batch * -(-desc.m // layout.block_m) * -(-desc.n // layout.block_n)
+    return desc.batch * ceil_div(desc.m, layout.block_m) * ceil_div(desc.n, layout.block_n)
 
 
 def get_storage_config(desc: GemmDesc, layout: Layout) -> StorageConfig:

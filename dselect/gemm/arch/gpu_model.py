@@ -6,6 +6,7 @@ from dselect.gemm import gpu_cost
 from dselect.gemm.arch.gpu_layouts import blocks
 from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
 from dselect.gemm.occupancy import occupancy
+from dselect.gemm.rounding import ceil_div
 
 # Round figures, not measurements. They only have to rank layouts.
 EXPOSED_SHARE = 0.25  # Of barriers and the less busy pipes' work, what does not hide behind the busiest.
@@ -36,22 +37,22 @@ def estimate(desc: GemmDesc, layout: Layout, rates: Rates) -> LayoutInfo:
     at_once = max(1, resident.groups)
     groups = blocks(desc, layout) * layout.split_k
     slots = at_once * hardware.compute_units
-    waves = -(-groups // slots)
+    waves = ceil_div(groups, slots)
     in_last_wave = groups - (waves - 1) * slots
 
     bound, busy, alone = _step_cycles(desc, layout, rates, threads)
-    steps = -(-desc.k // (layout.block_k * layout.split_k))
+    steps = ceil_div(desc.k, layout.block_k * layout.split_k)
     block_bytes = layout.block_m * layout.block_n * desc.accumulator_bytes
     output_bytes = block_bytes * (1 + desc.accumulate + 2 * (layout.split_k > 1))
     group_busy = steps * busy + output_bytes / rates.l2_bytes
     group_alone = steps * alone + 2 * LATENCY_CYCLES  # Nothing hides the first load or the last store.
 
-    in_last_unit = -(-in_last_wave // hardware.compute_units)
+    in_last_unit = ceil_div(in_last_wave, hardware.compute_units)
     cycles = (waves - 1) * _wave_cycles(at_once * group_busy, group_alone)
     cycles += _wave_cycles(in_last_unit * group_busy, group_alone)
     if layout.split_k > 1:
         cycles += LAUNCH_CYCLES
-    if min(at_once, -(-groups // hardware.compute_units)) * group_busy < group_alone / 2:
+    if min(at_once, ceil_div(groups, hardware.compute_units)) * group_busy < group_alone / 2:
         bound = "latency"
 
     panel_bytes = steps * layout.block_k * (layout.block_m + layout.block_n) * desc.accumulator_bytes
@@ -75,7 +76,7 @@ def _wave_cycles(work: float, critical_path: float) -> float:
 def _step_cycles(desc: GemmDesc, layout: Layout, rates: Rates, threads: int) -> tuple[str, float, float]:
     """For one group and k-tile: the busiest pipe, the unit's busy cycles, and the critical path."""
     loop = gpu_cost.hot_loop(desc, layout)
-    warps = -(-threads // desc.hardware.warp_size)
+    warps = ceil_div(threads, desc.hardware.warp_size)
     lanes = warps * desc.hardware.warp_size
     element_bytes = desc.accumulator_bytes
     tile_bytes = layout.block_k * (layout.block_m + layout.block_n) * element_bytes

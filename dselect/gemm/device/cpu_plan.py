@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dselect.gemm.config import GemmConfig
+from dselect.gemm.rounding import ceil_div, round_up
 
 LINE_BYTES = 64
 MOST_PACKED_A_BYTES = 2**28  # Over all workers, and a sixteenth of it for one.
@@ -71,14 +72,6 @@ class Plan:
     workers: int
     split_blocks: int  # Blocks whose parts of k are to be added up afterwards.
     scratch_bytes: int
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,9 +8,9 @@ import pyopencl as cl
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import programs
 from dselect.gemm.device.cpu_memory import zeroed_buffer
-from dselect.gemm.device.cpu_plan import ceil_div, round_up
 from dselect.gemm.device.memory import Array, DeviceArray, Session, geometry
 from dselect.gemm.residency import Resident
+from dselect.gemm.rounding import ceil_div, round_up
 
 ITEM_ROWS = 256  # That one work-item packs.
 WIDEST_VECTOR = 16

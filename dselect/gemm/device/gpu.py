@@ -13,12 +13,13 @@ import pyopencl as cl
 
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import programs
-from dselect.gemm.device.gpu_operands import Operand, Packed, blocks, mask_arguments, schedule
+from dselect.gemm.device.gpu_operands import Operand, Packed, mask_arguments, schedule
 from dselect.gemm.device.gpu_source import check, helper_threads, holds_pairs, reduce_source, source
 from dselect.gemm.device.staging import StagedSession
 from dselect.gemm.device.workspace import workspace
 from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.product import ALL, Product
+from dselect.gemm.rounding import ceil_div, round_up
 
 __all__ = ["PLAINEST", "check", "run", "source"]
 
@@ -86,19 +87,19 @@ def slices(product: Product, config: GemmConfig, hardware: Hardware) -> list[tup
     wanted = min(moved_bytes // LEAST_SLICE_BYTES, groups // (LEAST_GROUPS_PER_UNIT * hardware.compute_units))
     count = max(1, min(wanted, MOST_SLICES))
     if product.batch > 1:
-        step = blocks(product.batch, count)
+        step = ceil_div(product.batch, count)
         return [(slice(start, start + step), slice(0, None)) for start in range(0, product.batch, step)]
     unit = lcm(config.block_m, product.mask_block if product.masked else 1)
-    step = blocks(product.m, count * unit) * unit
+    step = ceil_div(product.m, count * unit) * unit
     return [(slice(0, None), slice(start, start + step)) for start in range(0, product.m, step)]
 
 
 def _splits(product: Product, config: GemmConfig) -> int:
-    return min(config.split_k, blocks(product.k, config.block_k))
+    return min(config.split_k, ceil_div(product.k, config.block_k))
 
 
 def _groups(product: Product, config: GemmConfig) -> int:
-    per_matrix = blocks(product.m, config.block_m) * blocks(product.n, config.block_n)
+    per_matrix = ceil_div(product.m, config.block_m) * ceil_div(product.n, config.block_n)
     return product.batch * _splits(product, config) * per_matrix
 
 
@@ -125,7 +126,7 @@ def _enqueue(session: StagedSession, product: Product, config: GemmConfig, a: Pa
         helpers = helper_threads(session.workspace.hardware)
         session.launch(
             programs.kernel(session.queue, reduce_source(product.dtype.itemsize, helpers, fused), "reduce"),
-            (blocks(product.out.size, helpers) * helpers,),
+            (round_up(product.out.size, helpers),),
             (helpers,),
             *(partials, np.uint32(product.batch), np.uint32(splits), *output),
         )

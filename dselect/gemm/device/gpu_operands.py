@@ -12,11 +12,7 @@ from dselect.gemm.device.memory import Array, DeviceArray, geometry
 from dselect.gemm.device.staging import StagedSession
 from dselect.gemm.product import Mask, Product
 from dselect.gemm.residency import Resident
-
-
-def blocks(length: int, block: int) -> int:
-    """How many blocks cover `length`."""
-    return -(-length // block)
+from dselect.gemm.rounding import ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,8 @@ class Operand:
         batch, lines, depth = self.array.shape
         return (
             batch if self.array.strides[0] else 1,
-            blocks(lines, self.block) * self.block,
-            blocks(depth, self.block_k) * self.block_k,
+            round_up(lines, self.block),
+            round_up(depth, self.block_k),
         )
 
     @property
@@ -101,7 +97,7 @@ class Operand:
         batch, lines, depth = self.padded_shape
         threads = gpu_source.helper_threads(session.workspace.hardware)
         patch = min(gpu_source.PATCH, threads)
-        groups = batch * blocks(lines, patch) * blocks(depth, patch)
+        groups = batch * ceil_div(lines, patch) * ceil_div(depth, patch)
         source = gpu_source.pack_source(self.array.itemsize, threads, patch)
         session.launch(
             programs.kernel(session.queue, source, "pack"),

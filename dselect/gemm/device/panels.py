@@ -11,6 +11,7 @@ import numpy as np
 
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.product import Product
+from dselect.gemm.rounding import round_up
 from dselect.gemm.views import zero_dead_blocks
 
 LONGEST_AXIS = 2**30  # Kernels index within a panel in 32 bits, padding included.
@@ -33,7 +34,7 @@ def buffer_bytes(shape: Shape, desc: GemmDesc, config: GemmConfig) -> tuple[int,
     on_cpu = config.kernel.startswith("cpu")
     units = (config.tile_m, config.tile_n, 16) if on_cpu else (config.block_m, config.block_n, config.block_k)
     sizes = shape.rows, shape.columns * (1 + desc.gated), shape.depth
-    m, n, k = map(_round_up, sizes, units)
+    m, n, k = map(round_up, sizes, units)
     item_bytes = shape.batch * desc.accumulator_bytes
     splits = min(config.split_k, k // units[2])
     return item_bytes * m * k, item_bytes * k * n, item_bytes * splits * sizes[0] * sizes[1]
@@ -105,8 +106,4 @@ def _cuts(size: int, step: int) -> list[slice]:
 def _half(size: int, *units: int) -> int:
     """About half, in whole blocks of the first of `units` that `size` has several of."""
     unit = next((unit for unit in units if 0 < unit < size), 1)
-    return _round_up(size, 2 * unit) // 2
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return round_up(size, 2 * unit) // 2

@@ -4,6 +4,8 @@ import threading
 
 import pyopencl as cl
 
+from dselect.gemm.rounding import round_up
+
 SMALLEST_BYTES = 4096
 MOST_IDLE_BYTES = 512 * 2**20  # Holds all the buffers of a 4096^3 product.
 
@@ -11,7 +13,7 @@ MOST_IDLE_BYTES = 512 * 2**20  # Holds all the buffers of a 4096^3 product.
 def size_class(nbytes: int) -> int:
     """Round up to one of four sizes per doubling: similar shapes share buffers, and waste under a fifth."""
     step = max(SMALLEST_BYTES, 1 << max(0, nbytes.bit_length() - 3))
-    return max(step, -(-nbytes // step) * step)
+    return max(step, round_up(nbytes, step))
 
 
 class BufferPool:
