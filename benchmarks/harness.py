@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
+from dselect.backends.executor import processor_name
+
 # OpenBLAS's threads spin for about a tenth of a second after a call, on cores that the next contestant needs.
 BLAS_SPIN_SECONDS = 0.12
 
@@ -61,20 +63,12 @@ def describe_machine() -> str:
         if pool["user_api"] == "blas"
     )
     text = (
-        f"{_processor_name()}, {os.cpu_count()} cores; Python {platform.python_version()}; "
+        f"{processor_name()}; Python {platform.python_version()}; "
         f"NumPy {np.__version__} on {blas or 'an unknown BLAS'}"
     )
     if "OPENBLAS_CORETYPE" in os.environ:
         text += "\nOPENBLAS_CORETYPE is set, so NumPy may not be using its best kernel: unset it."
     return text
-
-
-def _processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def data_folder() -> Path:

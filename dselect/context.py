@@ -55,10 +55,6 @@ def current_resource() -> Any:
     return local.scope.resource
 
 
-def inside_task() -> bool:
-    return local.scope is not None
-
-
 def note(text: str) -> None:
     """Add a line to the running task's `explain()`."""
     if local.scope is not None:
