@@ -6,9 +6,11 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from dselect.backend import BackendBase
 from dselect.backends.default import DefaultBackend
+from dselect.backends.discovery import discover
 from dselect.backends.executor import ExecutorBackend, ProcessBackend, ThreadBackend
+from dselect.core import registry
+from dselect.core.backend import BackendBase
 
 __all__: list[str] = []
 
@@ -33,6 +35,9 @@ def shared() -> list[BackendBase]:
 @cache
 def _shared(*imported: bool) -> list[BackendBase]:
     return built_in()
+
+
+registry.built_ins = registry.BuiltIns(built_in, shared, discover)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -15,8 +15,6 @@ except ModuleNotFoundError as missing:
         name=missing.name,
     ) from missing
 
-from dselect import context
-from dselect.backend import BackendBase
 from dselect.backends import dask_worker
 from dselect.backends.dask_link import Link
 from dselect.backends.dask_parcel import RemoteTraceback, pack
@@ -24,9 +22,11 @@ from dselect.backends.dask_worker import DeviceInfo
 from dselect.backends.executor import end_with, finish_launch
 from dselect.backends.remote import Portability, Ran, finish_with
 from dselect.backends.threads import WaitingThreads
-from dselect.errors import NoResourceError, warn
-from dselect.job import Job
-from dselect.task import Task
+from dselect.core import context
+from dselect.core.backend import BackendBase
+from dselect.core.errors import NoResourceError, warn
+from dselect.core.job import Job
+from dselect.core.task import Task
 
 __all__ = ["resources"]
 
@@ -111,7 +111,7 @@ class DaskResource:
 
 
 class DaskBackend(BackendBase):
-    _queues_tasks = True
+    claims_jobs = True
 
     def __init__(self) -> None:
         self._portability = Portability(lambda function: pack(function, []))
@@ -120,7 +120,7 @@ class DaskBackend(BackendBase):
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, DaskResource)
 
-    def _kind_of(self, resource: DaskResource) -> str:
+    def resource_kind(self, resource: DaskResource) -> str:
         return resource.kind
 
     def concurrency(self, resource: DaskResource) -> int:
@@ -137,12 +137,10 @@ class DaskBackend(BackendBase):
         is_driver_fault = isinstance(error.__cause__, RemoteTraceback) and error.__cause__.is_fault
         return is_driver_fault or isinstance(error, distributed.KilledWorker) or super().is_fault(error)
 
-    def _bytes_to_transfer(
-        self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> int:
+    def bytes_to_transfer(self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return resource._link.bytes_to_send(args, kwargs)
 
-    def _refusal_of_call(
+    def call_refusal(
         self, resource: DaskResource, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         return self._portability.refusal(task, resource.kind, args, kwargs)
@@ -159,7 +157,7 @@ class DaskBackend(BackendBase):
         else:
             job.finish(launched)
 
-    def _call_implementation(
+    def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         ran = resource._link.run(resource._info, implementation, args, kwargs, passes_queue=True)
@@ -169,7 +167,7 @@ class DaskBackend(BackendBase):
 
 
 def _run_task(resource: DaskResource, job: Job) -> None:
-    if not job.begin():
+    if not job.claim():
         return
     job.started_at = time.perf_counter()
     try:

@@ -16,8 +16,8 @@ from dselect.backends import dask_worker
 from dselect.backends.dask_parcel import PackedError, Parcel, pack
 from dselect.backends.dask_worker import DeviceInfo, Reply, Ticket, WorkerInfo
 from dselect.backends.remote import Ran
-from dselect.errors import DeviceError
-from dselect.pinned import Pinned, pinned_arguments
+from dselect.core.errors import DeviceError
+from dselect.core.pinned import Pinned, pinned_arguments
 
 # Dask keeps a task for a worker that has gone until one with that address appears, so we have to ask.
 POLL_SECONDS = 0.25

@@ -16,7 +16,7 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 from numpy.typing import NDArray
 
-from dselect.pinned import Pinned
+from dselect.core.pinned import Pinned
 
 
 class Parcel:

@@ -13,13 +13,13 @@ from typing import Any
 import distributed
 import numpy as np
 
-from dselect.backend import HOST_PROCESSOR, BackendBase, backend_for
 from dselect.backends.dask_parcel import PackedError, Parcel, pack
 from dselect.backends.discovery import HOST_NAME, discover
 from dselect.backends.executor import processor_name
 from dselect.backends.remote import Elsewhere, run_and_time
-from dselect.context import Scope
-from dselect.errors import DeviceError
+from dselect.core.backend import HOST_PROCESSOR, BackendBase, backend_for
+from dselect.core.context import Scope
+from dselect.core.errors import DeviceError
 
 # What a task's `accepts` is likely to ask of `queue.device`.
 _DEVICE_PROPERTIES = (
@@ -142,7 +142,7 @@ class _Device:
         def without_queue(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        return self.backend._call_implementation(
+        return self.backend.call_implementation(
             self.resource, function if passes_queue else without_queue, args, kwargs
         )
 

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-from dselect.backend import BackendBase
 from dselect.backends.threads import WaitingThreads
-from dselect.job import Job
+from dselect.core.backend import BackendBase
+from dselect.core.job import Job
 
 
 class DefaultBackend(BackendBase):

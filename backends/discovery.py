@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from dselect.backends.executor import HostExecutor
-from dselect.errors import warn
+from dselect.core.errors import warn
 
 if TYPE_CHECKING:
     from dselect.backends.inventory import Entry

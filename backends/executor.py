@@ -8,12 +8,12 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Any
 
-from dselect.backend import HOST_PROCESSOR, BackendBase
 from dselect.backends.remote import Elsewhere, Portability, finish_with, run_and_time
-from dselect.context import Scope
-from dselect.interrupts import shielded
-from dselect.job import Job
-from dselect.task import Task
+from dselect.core.backend import HOST_PROCESSOR, BackendBase
+from dselect.core.context import Scope
+from dselect.core.interrupts import shielded
+from dselect.core.job import Job
+from dselect.core.task import Task
 
 
 class HostExecutor(ThreadPoolExecutor):
@@ -56,7 +56,7 @@ class ExecutorBackend(BackendBase):
 
 
 class ThreadBackend(ExecutorBackend):
-    _queues_tasks = True
+    claims_jobs = True
 
     def accepts(self, resource: Any) -> bool:
         # A pool of interpreters is a `ThreadPoolExecutor` too, but pickles its tasks.
@@ -82,7 +82,7 @@ class ProcessBackend(ExecutorBackend):
         process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
         return process is not None and isinstance(resource, process.ProcessPoolExecutor)
 
-    def _refusal_of_call(
+    def call_refusal(
         self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         return self._portability.refusal(task, self.kind, args, kwargs)

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyopencl as cl
 
-from dselect.backend import HOST_PROCESSOR, BackendBase
 from dselect.backends.threads import WaitingThreads
-from dselect.interrupts import shielded
-from dselect.job import Job
-from dselect.selection import Report
+from dselect.core.backend import HOST_PROCESSOR, BackendBase
+from dselect.core.interrupts import shielded
+from dselect.core.job import Job
+from dselect.core.selection import Report
 
 # These are run-time errors to PyOpenCL, but it is the program that is wrong.
 _PROGRAM_ERRORS = frozenset(
@@ -33,8 +33,10 @@ def device_identity(device: cl.Device) -> str:
 
 class OpenCLBackend(BackendBase):
     kind = "opencl"
-    _queues_tasks = True
-    _report_remedy = "create the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+    claims_jobs = True
+    missing_report_remedy = (
+        "make the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+    )
 
     def __init__(self) -> None:
         self._lanes: dict[int, _Lane] = {}
@@ -67,7 +69,7 @@ class OpenCLBackend(BackendBase):
         else:
             lane.enqueue(job)
 
-    def _call_implementation(
+    def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:

@@ -7,10 +7,10 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from dselect.context import Scope
-from dselect.job import Job
-from dselect.keys import unwrap
-from dselect.task import Task
+from dselect.core.context import Scope
+from dselect.core.job import Job
+from dselect.core.keys import unwrap
+from dselect.core.task import Task
 
 
 class Ran(NamedTuple):

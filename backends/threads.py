@@ -4,9 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from dselect import lifecycle
-from dselect.failures import log
-from dselect.interrupts import shielded
+from dselect.core import lifecycle
+from dselect.core.failures import log
+from dselect.core.interrupts import shielded
 
 # Past this many unfinished waits, completions are noticed in the order of submission.
 MAX_WAITING_THREADS = 1024

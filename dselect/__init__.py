@@ -1,10 +1,13 @@
 """Decide at run time which device runs each piece of work."""
 
-from dselect import backends, wiring
-from dselect.backend import BackendBase
 from dselect.backends.discovery import discover
-from dselect.context import current_resource
-from dselect.errors import DeviceError, DselectWarning, NoResourceError, SubmitTimeoutError
+from dselect.core.backend import BackendBase
+from dselect.core.context import current_resource
+from dselect.core.errors import DeviceError, DselectWarning, NoResourceError, SubmitTimeoutError
+from dselect.core.policy import DEFERRED, PolicyBase
+from dselect.core.selection import Report
+from dselect.core.submission import Submission
+from dselect.core.task import Task
 from dselect.policies import (
     AutoTunePolicy,
     DynamicLoadPolicy,
@@ -12,11 +15,6 @@ from dselect.policies import (
     FixedResourcePolicy,
     RoundRobinPolicy,
 )
-from dselect.policy import DEFERRED, PolicyBase
-from dselect.selection import Report
-from dselect.submission import Submission
-from dselect.task import Task
-from dselect.timing.health import Health
 from dselect.tracing import Trace
 
 __all__ = [
@@ -39,8 +37,3 @@ __all__ = [
     "current_resource",
     "discover",
 ]
-
-wiring.backends = backends.built_in
-wiring.shared_backends = backends.shared
-wiring.discover = discover
-wiring.health = Health

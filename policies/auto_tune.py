@@ -5,8 +5,8 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from dselect.core.selection import Request
 from dselect.policies.learning import LearningPolicy
-from dselect.selection import Request
 
 if TYPE_CHECKING:
     from dselect.timing.forecast import Forecast

@@ -2,8 +2,8 @@
 
 from operator import attrgetter
 
-from dselect.policy import PolicyBase
-from dselect.selection import Candidate, Request
+from dselect.core.policy import PolicyBase
+from dselect.core.selection import Candidate, Request
 
 _in_flight = attrgetter("in_flight")
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from dselect.core.selection import Candidate, Outcome, Request
 from dselect.policies.learning import LearningPolicy
-from dselect.selection import Candidate, Outcome, Request
 
 if TYPE_CHECKING:
     from dselect.timing.forecast import Forecast

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from dselect.backend import BackendBase
-from dselect.policy import Deferred, PolicyBase
-from dselect.roster import Capacity, Resources
-from dselect.selection import Candidate, Request
+from dselect.core.backend import BackendBase
+from dselect.core.policy import Deferred, PolicyBase
+from dselect.core.resources import Capacity, Resources
+from dselect.core.selection import Candidate, Request
 
 
 class FixedResourcePolicy(PolicyBase):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from dselect.backend import BackendBase
-from dselect.policy import Deferred, PolicyBase, Runnable
-from dselect.roster import Capacity, Resources
-from dselect.selection import Candidate, Outcome, Report, Request
+from dselect.core.backend import BackendBase
+from dselect.core.policy import Deferred, PolicyBase, Runnable
+from dselect.core.resources import Capacity, Resources
+from dselect.core.selection import Candidate, Outcome, Report, Request
 from dselect.timing.habit import Habit
 
 if TYPE_CHECKING:

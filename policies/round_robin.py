@@ -1,7 +1,7 @@
 """Each resource in turn."""
 
-from dselect.policy import PolicyBase
-from dselect.selection import Candidate, Request
+from dselect.core.policy import PolicyBase
+from dselect.core.selection import Candidate, Request
 
 
 class RoundRobinPolicy(PolicyBase):

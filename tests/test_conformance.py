@@ -8,7 +8,7 @@ import pyopencl as cl
 import pytest
 
 import dselect as ds
-from dselect.backend import backend_for
+from dselect.core.backend import backend_for
 from dselect.testing import check_backend, check_policy
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import dselect as ds
-from dselect import context
+from dselect.core import context
 from dselect.gemm import gemm, resident
 from dselect.testing import check_backend
 
@@ -206,7 +206,7 @@ def test_a_resident_operand_crosses_once_per_worker_and_is_released_with_it(clie
         submissions = [policy.submit(task(lambda w: (worker_name(), id(w))), weights) for _ in range(8)]
     assert len({submission.result() for submission in submissions}) == 2
     assert sorted(timing.transfer_bytes for timing in policy.timings) == [0] * 6 + [weights.nbytes] * 2
-    assert dask_backend.DaskBackend()._bytes_to_transfer(cpus["dask:0/cpu"], (weights,), {}) == 0
+    assert dask_backend.DaskBackend().bytes_to_transfer(cpus["dask:0/cpu"], (weights,), {}) == 0
     assert list(client.run(parcels_on).values()) == [1, 1]
 
     del weights

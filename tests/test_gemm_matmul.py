@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import dselect as ds
+from dselect.core.selection import Outcome
 from dselect.gemm import gemm, matmul, residency, resident
 from dselect.gemm.default import leases, route
 from dselect.gemm.default import policy as default
-from dselect.selection import Outcome
 
 LARGE = np.ones((400, 400), "f4")
 TALL = np.ones((1024, 64), "f4")

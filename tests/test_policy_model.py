@@ -22,7 +22,7 @@ SECONDS = st.sampled_from([0.001, 0.02, 1.0, 0.0, -1.0, float("nan"), float("inf
 
 
 class QueueingBackend(ManualBackend):
-    _queues_tasks = True
+    claims_jobs = True
 
 
 class PolicyMachine(RuleBasedStateMachine):
@@ -59,7 +59,7 @@ class PolicyMachine(RuleBasedStateMachine):
         jobs = self.live_jobs()
         job = jobs[pick % len(jobs)]
         submission = job.submission
-        assert job.begin()
+        assert job.claim()
         self.attempts[submission] += 1
         self.expected["failed" if error else "completed"] += 1
         if error is None:

@@ -19,12 +19,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dselect.errors import DselectWarning
+from dselect.core.errors import DselectWarning
 from dselect.timing import store as store_module
 from dselect.timing import store_file, store_rows
 from dselect.timing.store import Store, Timing, default_path, key_text, read_configs
 
-pytestmark = pytest.mark.filterwarnings("error::dselect.errors.DselectWarning")
+pytestmark = pytest.mark.filterwarnings("error::dselect.core.errors.DselectWarning")
 
 VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.sqlite3"
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from dselect.errors import DeviceError, NoResourceError
+from dselect.core.errors import DeviceError, NoResourceError
 
 # The summaries stand here so that `dselect --help` imports no command.
 COMMANDS = {

@@ -19,7 +19,7 @@ from dselect.backends.remote import Elsewhere
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, opencl_queues
 from dselect.cli.workload import EPILOGUES, Workload, make_workload
-from dselect.errors import DeviceError, NoResourceError
+from dselect.core.errors import DeviceError, NoResourceError
 from dselect.gemm import gemm
 
 BASELINE = "NumPy"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dselect.core.keys import launcher_name, unwrap
 from dselect.gemm.call import Call, Epilogue
 from dselect.gemm.fused import Fused
 from dselect.gemm.views import Array, Mask
-from dselect.keys import launcher_name, unwrap
 
 # Masks whose live shares are within a fifth of each other share a key.
 LIVE_STEPS_PER_DOUBLING = 4

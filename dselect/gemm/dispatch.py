@@ -6,7 +6,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from dselect.context import local
+from dselect.core.context import local
+from dselect.core.policy import PolicyBase
 from dselect.gemm import host, small, split
 from dselect.gemm.call import Call, Epilogue, parse
 from dselect.gemm.config import GemmConfig
@@ -15,7 +16,6 @@ from dselect.gemm.residency import Resident
 from dselect.gemm.task import gemm, is_queue, queue_refusal, run_on_queue
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy
-from dselect.policy import PolicyBase
 
 
 def matmul(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dselect.context import note
+from dselect.core.context import note
 from dselect.gemm.call import Call, Epilogue, fit_mask
 from dselect.gemm.fused import Fused, NotFusable, trace
 from dselect.gemm.normalise import products

@@ -15,8 +15,8 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from dselect.context import record_transfer
-from dselect.pinned import Pinned
+from dselect.core.context import record_transfer
+from dselect.core.pinned import Pinned
 
 if TYPE_CHECKING:
     import pyopencl as cl

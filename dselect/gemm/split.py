@@ -9,6 +9,8 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from dselect.core.submission import Submission
+from dselect.core.task import Task
 from dselect.gemm import cost
 from dselect.gemm.call import Call
 from dselect.gemm.config import GemmConfig
@@ -19,8 +21,6 @@ from dselect.gemm.shares import Plan, replan
 from dselect.gemm.task import device_refusal, gemm, shares_our_memory
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy
-from dselect.submission import Submission
-from dselect.task import Task
 from dselect.timing.forecast import Forecast
 
 # Below this, about half a millisecond on one core, a second hand-off eats what a second device saves.

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from dselect.backends.executor import ProcessBackend, ThreadBackend
 from dselect.backends.remote import Elsewhere
+from dselect.core.task import Task
 from dselect.gemm import cost, host
 from dselect.gemm.call import Call, parse
 from dselect.gemm.execute import execute
 from dselect.gemm.product import Product
-from dselect.task import Task
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
-from dselect.errors import DeviceError
+from dselect.core.errors import DeviceError
 from dselect.gemm.call import memory_bytes
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner

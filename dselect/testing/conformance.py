@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dselect.policy import PolicyBase
-from dselect.submission import Submission
+from dselect.core.policy import PolicyBase
+from dselect.core.submission import Submission
 
 
 class Breach(Exception):

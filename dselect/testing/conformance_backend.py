@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from dselect.backend import BackendBase
-from dselect.policy import PolicyBase
-from dselect.selection import Candidate, Outcome, Report, Request
-from dselect.submission import Submission
-from dselect.task import Task
+from dselect.core.backend import BackendBase
+from dselect.core.policy import PolicyBase
+from dselect.core.selection import Candidate, Outcome, Report, Request
+from dselect.core.submission import Submission
+from dselect.core.task import Task
 from dselect.testing.conformance import checking, closing, require, require_settled
 
 # If times included waiting, this many jobs in a row would add up to 3.5 times the time that passed.
@@ -58,7 +58,7 @@ class _Trial:
         self.policy = _TimedPolicy([resource], backend=backend)
         self.resource = resource
         self.submissions: list[Submission[Any]] = []
-        self._kind = backend._kind_of(resource)
+        self._kind = backend.resource_kind(resource)
         self._timeout_seconds = timeout_seconds
 
     def forms(self, function: Callable[..., Any]) -> list[Any]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dselect.backend import BackendBase
-from dselect.job import Job
+from dselect.core.backend import BackendBase
+from dselect.core.job import Job
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Bench(BackendBase):
     """
 
     kind = "bench"
-    _queues_tasks = True
+    claims_jobs = True
 
     def __init__(self) -> None:
         self.clock = 0.0

@@ -10,10 +10,10 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dselect.errors import DeviceError, NoResourceError
-from dselect.policy import DEFERRED, PolicyBase
-from dselect.submission import Submission
-from dselect.task import Task
+from dselect.core.errors import DeviceError, NoResourceError
+from dselect.core.policy import DEFERRED, PolicyBase
+from dselect.core.submission import Submission
+from dselect.core.task import Task
 from dselect.testing.conformance import checking, closing, require, require_settled
 from dselect.testing.conformance_bench import Bench, Device
 

@@ -15,10 +15,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
-from dselect.backend import BackendBase
-from dselect.job import Job
-from dselect.policy import PolicyBase, Runnable
-from dselect.submission import Submission
+from dselect.core.backend import BackendBase
+from dselect.core.job import Job
+from dselect.core.policy import PolicyBase, Runnable
+from dselect.core.submission import Submission
 
 # A waiting `submit` looks again on a timer. Here it does so at doubling gaps between these.
 _FIRST_NAP_SECONDS = 0.002

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 from dselect.timing.case import Case
 from dselect.timing.family import Family
 from dselect.timing.model import Call

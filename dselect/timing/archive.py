@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from dselect.selection import Candidate
-from dselect.task import Task
+from dselect.core.selection import Candidate
+from dselect.core.task import Task
 from dselect.timing.case import Case
 from dselect.timing.curve import cell_of
 from dselect.timing.family import Family, split_work

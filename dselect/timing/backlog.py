@@ -5,7 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 from dselect.timing.model import Call
 
 # Shorter silences are ignored: between the reports of a simulation, they are only the time that it computes.

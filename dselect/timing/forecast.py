@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 
 
 class Basis(enum.Enum):

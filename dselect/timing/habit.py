@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dselect.selection import Candidate, Outcome, Request
+from dselect.core.selection import Candidate, Outcome, Request
 from dselect.timing.series import is_plausible
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dselect.selection import Candidate, Outcome, Request
+from dselect.core.selection import Candidate, Outcome, Request
 from dselect.timing.case import Case
 from dselect.timing.family import Family, split_work
 from dselect.timing.forecast import Basis, Forecast, describe

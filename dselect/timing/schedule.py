@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 from dselect.timing.affinity import Affinity
 from dselect.timing.backlog import Backlog, ReportClock
 from dselect.timing.burst import Burst

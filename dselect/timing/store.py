@@ -14,7 +14,7 @@ from typing import Literal, TypeVar
 
 import platformdirs
 
-from dselect.errors import DselectWarning, warn
+from dselect.core.errors import DselectWarning, warn
 from dselect.timing import store_file, store_rows
 from dselect.timing.store_file import DamagedStoreError, StoreError
 from dselect.timing.store_rows import Timing, TunedConfig, key_text

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from numbers import Real
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 from dselect.tracing.trace import Record, keeps_real_time
 
 

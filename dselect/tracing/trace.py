@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from dselect.backend import BackendBase
-from dselect.policy import PolicyBase
-from dselect.selection import Candidate, Outcome
+from dselect.core.backend import BackendBase
+from dselect.core.policy import PolicyBase
+from dselect.core.selection import Candidate, Outcome
 
 # About 35 MB of memory, and a page of 7 MB.
 DEFAULT_LIMIT = 100_000

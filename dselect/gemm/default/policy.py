@@ -8,15 +8,15 @@ from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from dselect import lifecycle
 from dselect.backends.discovery import discover
 from dselect.backends.executor import HostExecutor
+from dselect.core import lifecycle
+from dselect.core.selection import Candidate, Outcome, Report, Request
 from dselect.gemm import cost, split
 from dselect.gemm.call import Call
 from dselect.gemm.default.crowding import Crowding
 from dselect.gemm.task import gemm
 from dselect.policies.earliest_finish import EarliestFinishPolicy
-from dselect.selection import Candidate, Outcome, Report, Request
 
 T = TypeVar("T")
 

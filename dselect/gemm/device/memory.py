@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from dselect.errors import DeviceError
+from dselect.core.errors import DeviceError
 from dselect.gemm.device.workspace import workspace
 from dselect.gemm.views import compact
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import pyopencl as cl
 
-from dselect.errors import DeviceError
+from dselect.core.errors import DeviceError
 from dselect.gemm.device.workspace import Workspace, workspace
 
 MOST_PROGRAMS = 256  # Per device. The oldest is dropped, and built again if it is needed.

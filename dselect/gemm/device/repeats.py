@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from dselect.context import note
+from dselect.core.context import note
 from dselect.gemm.call import Call
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu, runner

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from dselect.context import note
-from dselect.errors import DeviceError
+from dselect.core.context import note
+from dselect.core.errors import DeviceError
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu, cpu_memory, gpu, panels

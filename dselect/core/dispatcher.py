@@ -10,19 +10,20 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from dselect import lifecycle, wiring
-from dselect.context import local
-from dselect.failures import Failure, Failures, ask, drop_locals, log
-from dselect.job import Job
-from dselect.lifecycle import State
-from dselect.line import Line, Waiter
-from dselect.placement import Placement
-from dselect.retries import Retry, retry_after
-from dselect.selection import Candidate, Outcome, Report, Request
-from dselect.submission import Submission
+from dselect.core import lifecycle
+from dselect.core.context import local
+from dselect.core.failures import Failure, Failures, ask, drop_locals, log
+from dselect.core.health import Health
+from dselect.core.job import Job
+from dselect.core.lifecycle import State
+from dselect.core.line import Line, Waiter
+from dselect.core.placement import Placement
+from dselect.core.retries import Retry, retry_after
+from dselect.core.selection import Candidate, Outcome, Report, Request
+from dselect.core.submission import Submission
 
 if TYPE_CHECKING:
-    from dselect.policy import PolicyBase
+    from dselect.core.policy import PolicyBase
 
 # Enum members and flag arithmetic are slow enough to show in an empty task's round trip.
 _OPEN, _SUBMISSION, _COMPLETION, _TIME = State.OPEN, Report.SUBMISSION, Report.COMPLETION, Report.TIME
@@ -45,7 +46,7 @@ class Dispatcher:
         self.open: dict[Submission[Any], None] = {}
         self.latest_launch: threading.Event | None = None
         """Set once the latest launcher from a coroutine has begun."""
-        self._health = wiring.health()
+        self._health = Health()
         self._retries: list[Retry] = []
         self._tickets = itertools.count(1)
         self.subscribe(Report(0))

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from dselect.submission import Submission
+from dselect.core.submission import Submission
 
 
 def results_in_order(submissions: Iterator[Submission[Any]], lookahead: int) -> Iterator[Any]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from dselect.bells import ThreadBell, loop_bell
-from dselect.context import local
-from dselect.dispatcher import Dispatcher
-from dselect.interrupts import shielded
-from dselect.job import Job
-from dselect.line import Waiter
-from dselect.selection import Request
-from dselect.submission import Submission
+from dselect.core.context import local
+from dselect.core.dispatcher import Dispatcher
+from dselect.core.interrupts import shielded
+from dselect.core.job import Job
+from dselect.core.line import Waiter
+from dselect.core.selection import Request
+from dselect.core.submission import Submission
+from dselect.core.wakeups import ThreadBell, loop_bell
 
 # How long a launcher holds back for an earlier one, whose event loop may have stopped.
 LAUNCH_ORDER_SECONDS = 0.1

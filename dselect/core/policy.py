@@ -9,17 +9,17 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Final, Self
 
-from dselect import lifecycle
-from dselect.admission import admit, admit_async, try_admit
-from dselect.backend import BackendBase
-from dselect.bells import loop_bell
-from dselect.dispatcher import Dispatcher
-from dselect.lifecycle import State
-from dselect.lookahead import results_in_order
-from dselect.roster import Capacity, Resources, ResourceStats, Roster, RosterOptions
-from dselect.selection import Candidate, Outcome, Report, Request
-from dselect.submission import Submission
-from dselect.task import Task
+from dselect.core import lifecycle
+from dselect.core.admission import admit, admit_async, try_admit
+from dselect.core.backend import BackendBase
+from dselect.core.dispatcher import Dispatcher
+from dselect.core.lifecycle import State
+from dselect.core.lookahead import results_in_order
+from dselect.core.resources import Capacity, Resources, ResourceStats, Roster, RosterOptions
+from dselect.core.selection import Candidate, Outcome, Report, Request
+from dselect.core.submission import Submission
+from dselect.core.task import Task
+from dselect.core.wakeups import loop_bell
 
 Runnable = Task | Callable[..., Any]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 
 
 class Placement(NamedTuple):

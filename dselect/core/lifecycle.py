@@ -11,10 +11,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from dselect import interrupts
+from dselect.core import interrupts
 
 if TYPE_CHECKING:
-    from dselect.dispatcher import Dispatcher
+    from dselect.core.dispatcher import Dispatcher
 
 
 class State(enum.Enum):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 from numbers import Integral
 from typing import Any, Self
 
-from dselect.backend import backend_for
-from dselect.context import Scope, local
-from dselect.errors import NoResourceError
+from dselect.core.backend import backend_for
+from dselect.core.context import Scope, local
+from dselect.core.errors import NoResourceError
 
 Work = float | tuple[float, ...]
 
@@ -74,14 +74,14 @@ class Task:
             backend, target = outer.backend, outer.target
         else:
             backend, target = backend_for(resource, self.implementations), resource
-        kind = backend._kind_of(target)
+        kind = backend.resource_kind(target)
         if reason := self.refusal(kind, target, args, kwargs):
             raise NoResourceError(f"{resource!r} cannot run task {self.name!r}: {reason}")
         call = (target, self.implementations[kind], args, kwargs)
         return (
-            backend._call_implementation(*call)
+            backend.call_implementation(*call)
             if is_current
-            else Scope(resource, target, backend).call(backend._call_implementation, *call)
+            else Scope(resource, target, backend).call(backend.call_implementation, *call)
         )
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

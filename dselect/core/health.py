@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dselect.selection import Candidate
+from dselect.core.selection import Candidate
 
 log = logging.getLogger("dselect")
 

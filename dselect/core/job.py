@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from dselect.context import Scope, local
-from dselect.failures import log
-from dselect.interrupts import exposed, shielded
+from dselect.core.context import Scope, local
+from dselect.core.failures import log
+from dselect.core.interrupts import exposed, shielded
 
 if TYPE_CHECKING:
-    from dselect.dispatcher import Dispatcher
-    from dselect.selection import Candidate, Request
-    from dselect.submission import Submission
+    from dselect.core.dispatcher import Dispatcher
+    from dselect.core.selection import Candidate, Request
+    from dselect.core.submission import Submission
 
 
 class Job(Scope):
@@ -45,7 +45,7 @@ class Job(Scope):
         self.submitted_at = self.started_at = self.free_at = candidate.backend.read_clock()
         self.ended = self._abandoned = self._handed_over = False
         self._interrupt: BaseException | None = None
-        self.queues = candidate.backend._queues_tasks and not request.is_launcher
+        self.queues = candidate.backend.claims_jobs and not request.is_launcher
         """Whether it waits in this process, where it can still be cancelled."""
         self._claim = threading.Lock()
         """Starting and cancelling race to take this, and nobody gives it back."""
@@ -60,7 +60,7 @@ class Job(Scope):
             if request.is_launcher:
                 return request.task(self.resource, *request.args, **request.kwargs)
             implementation = request.task.implementations[candidate.kind]
-            return candidate.backend._call_implementation(
+            return candidate.backend.call_implementation(
                 self.target, implementation, request.args, request.kwargs
             )
         except (KeyboardInterrupt, SystemExit) as interrupt:
@@ -135,7 +135,7 @@ class Job(Scope):
         # above it, and so keep the arguments alive.
         try:
             self._handed_over = True
-            if self.queues or self.begin():
+            if self.queues or self.claim():
                 self.candidate.backend.submit(self.target, self)
         except BaseException as error:
             # A worker that has claimed the job ends it itself, however `submit` was interrupted.
@@ -151,7 +151,7 @@ class Job(Scope):
         outer, local.serving = local.serving, (self.target, turn)
         try:
             with turn or threading.Lock():
-                if not self.begin():
+                if not self.claim():
                     return
                 result = exposed(self.run)
         except BaseException as error:
@@ -182,7 +182,7 @@ class Job(Scope):
         self.request.job = None
         del self.request
 
-    def begin(self) -> bool:
+    def claim(self) -> bool:
         """Claim the job for running. False if it was cancelled."""
         if not self._claim.acquire(False):
             return False

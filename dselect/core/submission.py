@@ -11,14 +11,14 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from dselect.bells import LoopBell, loop_bell
-from dselect.context import local
-from dselect.interrupts import exposed
-from dselect.placement import Placement
+from dselect.core.context import local
+from dselect.core.interrupts import exposed
+from dselect.core.placement import Placement
+from dselect.core.wakeups import LoopBell, loop_bell
 
 if TYPE_CHECKING:
-    from dselect.failures import Failure
-    from dselect.job import Job
+    from dselect.core.failures import Failure
+    from dselect.core.job import Job
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dselect import lifecycle
-from dselect.failures import ask
-from dselect.job import Job
-from dselect.selection import Candidate, Request
-from dselect.submission import Submission
+from dselect.core import lifecycle
+from dselect.core.failures import ask
+from dselect.core.job import Job
+from dselect.core.selection import Candidate, Request
+from dselect.core.submission import Submission
 
 
 class Retry(NamedTuple):

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from dselect.backend import BackendBase
-    from dselect.submission import Submission
+    from dselect.core.backend import BackendBase
+    from dselect.core.submission import Submission
 
 T = TypeVar("T")
 

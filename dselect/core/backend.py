@@ -9,14 +9,14 @@ from collections.abc import Callable, Container, Hashable
 from concurrent.futures import BrokenExecutor
 from typing import TYPE_CHECKING, Any
 
-from dselect import wiring
-from dselect.errors import DeviceError
-from dselect.pinned import pinned_arguments
-from dselect.selection import Report
+from dselect.core import registry
+from dselect.core.errors import DeviceError
+from dselect.core.pinned import pinned_arguments
+from dselect.core.selection import Report
 
 if TYPE_CHECKING:
-    from dselect.job import Job
-    from dselect.task import Task
+    from dselect.core.job import Job
+    from dselect.core.task import Task
 
 HOST_PROCESSOR = "host"
 """The `silicon` of whatever competes for all of this machine's CPU cores."""
@@ -62,27 +62,32 @@ class BackendBase(ABC):
         """The time in seconds. A simulation overrides it."""
         return time.perf_counter()
 
-    # The hooks below serve the built-in back ends, and are not public.
+    def handover_limit(self, resource: Any) -> int | None:
+        """The most tasks to hand over at once. dselect holds the rest, and can reorder, move or cancel them.
 
-    _queues_tasks = False
+        `None` gives the back end each job as soon as it is placed.
+        """
+        return self.concurrency(resource) if self.claims_jobs else None
+
+    claims_jobs = False
     """Whether tasks wait in this process until the back end calls `job.execute()`."""
 
-    _report_remedy = "use a policy that does not need it"
+    missing_report_remedy = "use a policy that does not need it"
 
-    def _kind_of(self, resource: Any) -> str:
+    def resource_kind(self, resource: Any) -> str:
         return self.kind
 
-    def _refusal_of_call(
+    def call_refusal(
         self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         """Why the back end cannot take this call to `resource`."""
         return None
 
-    def _bytes_to_transfer(self, resource: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def bytes_to_transfer(self, resource: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """The bytes that a call would send to `resource` outside its run time."""
         return sum(value.missing_bytes(resource) for value in pinned_arguments(args, kwargs))
 
-    def _call_implementation(
+    def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a task's implementation to its end in this thread."""
@@ -100,7 +105,9 @@ custom_backends: weakref.WeakValueDictionary[int, BackendBase] = weakref.WeakVal
 
 def backend_for(resource: Any, kinds: Container[str] = ()) -> BackendBase:
     """The back end that drives `resource` outside any policy. A custom one must be of one of `kinds`."""
-    *built_in, default = wiring.shared_backends()
+    built_in: list[BackendBase]
+    default: BackendBase
+    *built_in, default = registry.built_ins.shared_backends()
     for backend in built_in:
         if backend.accepts(resource):
             return backend

@@ -7,9 +7,9 @@ import threading
 import time
 from collections import Counter, OrderedDict
 
-from dselect.bells import Bell
-from dselect.errors import SubmitTimeoutError
-from dselect.selection import Candidate, Request
+from dselect.core.errors import SubmitTimeoutError
+from dselect.core.selection import Candidate, Request
+from dselect.core.wakeups import Bell
 
 # A policy may change its mind with time alone, so the first in line looks again on a growing timer.
 FIRST_NAP_SECONDS = 0.002

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from dselect import wiring
-from dselect.backend import HOST_PROCESSOR, BackendBase, custom_backends
-from dselect.errors import NoResourceError, warn
-from dselect.selection import Candidate, Report, Request
+from dselect.core import registry
+from dselect.core.backend import HOST_PROCESSOR, BackendBase, custom_backends
+from dselect.core.errors import NoResourceError, warn
+from dselect.core.selection import Candidate, Report, Request
 
 Resources = Iterable[Any] | Mapping[str, Any]
 Capacity = int | Mapping[str, int] | None
@@ -65,9 +65,9 @@ class Roster:
         self, resources: Resources | None, options: RosterOptions, needs: Report, policy: str
     ) -> None:
         discovered = resources is None
-        named = _named(wiring.discover() if resources is None else resources)
+        named = _named(registry.built_ins.discover() if resources is None else resources)
         self._own_executors = [r for _, r in named if discovered and isinstance(r, Executor)]
-        self._own_backends = wiring.backends()
+        self._own_backends = registry.built_ins.backends()
         custom_backends.update({id(backend): backend for backend in options.backends})
 
         everyone = [self._candidate(name, r, index, options) for index, (name, r) in enumerate(named)]
@@ -84,7 +84,7 @@ class Roster:
         self._usable = tuple(c for c in self.candidates if c not in self._excluded)
         self._kinds = {candidate.kind for candidate in self._usable}
         self._backends_refuse = any(
-            type(c.backend)._refusal_of_call is not BackendBase._refusal_of_call for c in self._usable
+            type(c.backend).call_refusal is not BackendBase.call_refusal for c in self._usable
         )
 
     def screen(self, request: Request) -> None:
@@ -99,7 +99,7 @@ class Roster:
             for c in eligible:
                 if reason := (
                     task.refusal(c.kind, c.target, request.args, request.kwargs)
-                    or c.backend._refusal_of_call(c.target, task, request.args, request.kwargs)
+                    or c.backend.call_refusal(c.target, task, request.args, request.kwargs)
                 ):
                     refusals[c] = reason
             eligible = tuple([c for c in eligible if c not in refusals])
@@ -122,7 +122,7 @@ class Roster:
         is_bare = any(backend.accepts(resource) for backend in self._own_backends[:-1])
         target = resource if is_bare or options.adapter is None else options.adapter(resource)
         backend = next(b for b in (*options.backends, *self._own_backends) if b.accepts(target))
-        kind = backend._kind_of(target)
+        kind = backend.resource_kind(target)
         if name is None:
             name = f"{kind or 'resource'}{index}"
         concurrency = backend.concurrency(target)
@@ -161,7 +161,7 @@ def _able_to_report(candidates: list[Candidate], needs: Report, policy: str) -> 
     reasons = {}
     for c in candidates:
         if missing := needs & ~c.backend.reports(c.target):
-            reasons[c] = f"{c.name!r} gives no {missing.name} report ({c.backend._report_remedy})"
+            reasons[c] = f"{c.name!r} gives no {missing.name} report ({c.backend.missing_report_remedy})"
     if len(reasons) == len(candidates):
         raise NoResourceError(f"no resource can serve {policy}: {'; '.join(reasons.values())}")
     for reason in reasons.values():

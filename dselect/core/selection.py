@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dselect import keys
+from dselect.core import keys
 
 if TYPE_CHECKING:
-    from dselect.backend import BackendBase
-    from dselect.job import Job
-    from dselect.task import Task, Work
+    from dselect.core.backend import BackendBase
+    from dselect.core.job import Job
+    from dselect.core.task import Task, Work
 
 
 class Report(enum.Flag):
@@ -109,7 +109,7 @@ class Request:
 
     def transfer_bytes(self, candidate: Candidate) -> int:
         """How much would have to be sent to `candidate` before the task could start there."""
-        return candidate.backend._bytes_to_transfer(candidate.target, self.args, self.kwargs)
+        return candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
 
     def renewed(self) -> Request:
         """The same call, without what the policy noted on it, for a retry."""

@@ -1,0 +1,1 @@
+"""Tasks, their states, and the scheduler that takes them from a caller to a back end."""
