@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from dselect.fusion import trace
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import runner
-from dselect.gemm.fused import trace
 from dselect.gemm.product import Product
 
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-13}

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import dselect as ds
+from dselect.fusion import NotFusable, trace
 from dselect.gemm import gemm, matmul
-from dselect.gemm.fused import NotFusable, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 

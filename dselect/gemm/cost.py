@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dselect.core.keys import launcher_name, unwrap
+from dselect.fusion import Fused
 from dselect.gemm.call import Call, Epilogue
-from dselect.gemm.fused import Fused
 from dselect.gemm.views import Array, Mask
 
 # Masks whose live shares are within a fifth of each other share a key.

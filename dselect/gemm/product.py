@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dselect.gemm.fused import Fused
+from dselect.fusion import Fused
 from dselect.gemm.residency import Resident
 from dselect.gemm.views import Array, Mask
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu_resident, programs
 from dselect.gemm.device.cpu_memory import give_back_scratch, take_scratch
 from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
 from dselect.gemm.device.memory import Array, DeviceArray, Session
-from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.product import Mask, Product
 
 FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")

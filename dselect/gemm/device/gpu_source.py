@@ -4,9 +4,9 @@ import functools
 from math import gcd
 from typing import NamedTuple
 
+from dselect.fusion import Fused
 from dselect.gemm import gpu_cost, kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
-from dselect.gemm.fused import Fused
 
 PATCH = 16  # A group of the pack kernel copies a square of this side: 64 bytes each way, or more.
 HELPER_THREADS = 64  # In a group of the pack and reduce kernels: whole warps on any GPU.

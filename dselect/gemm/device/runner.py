@@ -12,13 +12,13 @@ import pyopencl as cl
 
 from dselect.core.context import note
 from dselect.core.errors import DeviceError
+from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu, cpu_memory, gpu, panels
 from dselect.gemm.device.memory import is_out_of_memory
 from dselect.gemm.device.programs import BuildError
 from dselect.gemm.device.workspace import Workspace, usable, workspace
-from dselect.gemm.fused import IDENTITY, Fused
 from dselect.gemm.heuristic import get_best_config, ranked_configs
 from dselect.gemm.limits import hardware
 from dselect.gemm.product import Product

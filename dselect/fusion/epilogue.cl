@@ -1,4 +1,4 @@
-// Helpers for fused epilogues. fused/source.py follows them with GATED, EPILOGUE_PARAMS, EPILOGUE_ARGS,
+// Helpers for fused epilogues. source.py follows them with GATED, EPILOGUE_PARAMS, EPILOGUE_ARGS,
 // EPILOGUE_CONTIGUOUS (a test that every captured array has unit stride along its rows) and
 //
 //   ep_vector epilogue(z, z2, batch, row, column, count EPILOGUE_PARAMS)

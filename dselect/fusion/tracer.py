@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dselect.gemm.fused.expression import Node, NotFusable, captured, column_half, flatten
-from dselect.gemm.fused.operations import OPERATIONS
-from dselect.gemm.fused.program import Fused
-from dselect.gemm.views import broadcasts_to
+from dselect.fusion.expression import Node, NotFusable, captured, column_half, flatten
+from dselect.fusion.operations import OPERATIONS
+from dselect.fusion.program import Fused
+from dselect.fusion.views import broadcasts_to
 
 _BOOL = np.dtype(bool)
 _ARRAY_TYPES = (np.ndarray, np.memmap, list, tuple, bool)  # other subclasses may redefine arithmetic

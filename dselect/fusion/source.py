@@ -1,9 +1,9 @@
 """Writes an epilogue's steps as OpenCL C."""
 
 from functools import lru_cache
+from importlib import resources
 
-from dselect.gemm import kernels
-from dselect.gemm.fused.operations import OPERATIONS, Step
+from dselect.fusion.operations import OPERATIONS, Step
 
 _C_TYPES = {"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"}
 
@@ -36,7 +36,7 @@ def render(steps: tuple[Step, ...], gated: bool) -> str:
         body.append(f"    const ep_vector v{index} = {expression};")
     return "\n".join(
         [
-            kernels.read("epilogue.cl"),
+            resources.files("dselect.fusion").joinpath("epilogue.cl").read_text(encoding="utf-8"),
             f"#define GATED {int(gated)}",
             "#define EPILOGUE_PARAMS " + "".join(f", {kind} {name}" for kind, name in parameters),
             "#define EPILOGUE_ARGS " + "".join(f", {name}" for _, name in parameters),

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dselect.gemm.fused.operations import OPERATIONS, Step
-from dselect.gemm.fused.source import render
-from dselect.gemm.views import Array, broadcast
+from dselect.fusion.operations import OPERATIONS, Step
+from dselect.fusion.source import render
+from dselect.fusion.views import Array, broadcast
 
 Upload = Callable[[Array], tuple[Any, int, tuple[int, ...]]]
 
@@ -33,7 +33,7 @@ class Fused:
 
     @property
     def source(self) -> str:
-        """OpenCL C to put before a kernel; kernels/epilogue.cl says what it needs and defines."""
+        """OpenCL C to put before a kernel; epilogue.cl says what it needs and defines."""
         return render(self.steps, self.gated)
 
     def arguments(self, upload: Upload) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 class Operation(NamedTuple):
     numpy: Callable[..., Any]
-    opencl: str  # an expression of its operands; kernels/epilogue.cl has the helpers
+    opencl: str  # an expression of its operands; epilogue.cl has the helpers
     rounds: bool = False  # whether float16 operands can give a value between two float16 numbers
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dselect.gemm.fused.operations import Step
-from dselect.gemm.fused.program import Fused
-from dselect.gemm.views import broadcast, compact, conform
+from dselect.fusion.operations import Step
+from dselect.fusion.program import Fused
+from dselect.fusion.views import broadcast, compact, conform
 
 # OpenCL guarantees 1,024 bytes of kernel arguments. An array takes 40, a scalar up to 8, and the kernels
 # have their own.
