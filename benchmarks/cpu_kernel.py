@@ -21,7 +21,7 @@ from harness import Figure, interleaved, print_figures, print_table, read_rows
 from numpy.typing import NDArray
 
 from dselect.gemm import gemm, hardware, kernels
-from dselect.gemm.device import programs
+from dselect.opencl import programs
 
 SQUARES = [(1024, 1024, 1024), (2048, 2048, 2048), (1000, 1000, 1000), (1537, 1531, 1543), (2047, 1025, 1999)]
 CLBLAST_MAX_GFLOP = 10  # It is too slow to wait for beyond this.

@@ -4,7 +4,7 @@ import pytest
 
 from dselect.cli import main
 from dselect.gemm import GemmDesc, get_best_config, hardware
-from dselect.gemm.limits import KNOWN
+from dselect.opencl.limits import KNOWN
 
 PROMISED = (
     "block_m",

@@ -10,7 +10,7 @@ from dselect.backends.opencl import device_identity
 from dselect.cli import main
 from dselect.gemm import GemmConfig, GemmDesc, gemm, get_best_config, heuristic, matmul, resident, tuned
 from dselect.gemm.device import runner
-from dselect.gemm.device.programs import BuildError
+from dselect.opencl.programs import BuildError
 from dselect.timing.store import Store, read_configs
 
 M, N, K = 96, 80, 72

@@ -11,7 +11,7 @@ from dselect.gemm import GemmDesc, get_best_config, hardware
 from dselect.gemm.device import cpu
 from dselect.gemm.device.cpu_plan import Problem, make_plan
 from dselect.gemm.heuristic import ranked_configs
-from dselect.gemm.rounding import ceil_div
+from dselect.opencl.integers import ceil_div
 
 PROCESSORS = ["sse", "avx2", "avx512", "neon"]
 sizes = st.integers(1, 70) | st.integers(1, 100_000)

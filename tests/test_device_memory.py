@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from dselect.gemm import resident
 from dselect.gemm.device import gpu
-from dselect.gemm.device.memory import Session
-from dselect.gemm.device.pool import SMALLEST_BYTES, BufferPool, size_class
-from dselect.gemm.device.staging import StagedSession
-from dselect.gemm.device.workspace import KEPT_WITHOUT_A_QUEUE, workspace
+from dselect.opencl.pool import SMALLEST_BYTES, BufferPool, size_class
+from dselect.opencl.session import Session
+from dselect.opencl.staging import StagedSession
+from dselect.opencl.workspace import KEPT_WITHOUT_A_QUEUE, workspace
 
 
 @pytest.fixture

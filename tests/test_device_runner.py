@@ -11,9 +11,10 @@ from gpu_support import SMALL, assert_right, check, normal, product_of, random_p
 
 import dselect as ds
 from dselect.gemm import gemm, get_best_config, resident
-from dselect.gemm.device import gpu, panels, programs, runner
-from dselect.gemm.device.pool import BufferPool
-from dselect.gemm.device.workspace import workspace
+from dselect.gemm.device import gpu, panels, runner
+from dselect.opencl import programs
+from dselect.opencl.pool import BufferPool
+from dselect.opencl.workspace import workspace
 
 STORED = replace(SMALL, split_k=2)
 

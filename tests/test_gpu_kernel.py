@@ -23,10 +23,11 @@ from hypothesis import strategies as st
 
 from dselect.gemm import GemmDesc, gemm, get_best_config, gpu_cost, hardware, resident
 from dselect.gemm.arch import cdna_mfma
-from dselect.gemm.device import gpu_operands, programs, runner
-from dselect.gemm.device.memory import Session
-from dselect.gemm.device.staging import StagedSession
-from dselect.gemm.device.workspace import workspace
+from dselect.gemm.device import gpu_operands, runner
+from dselect.opencl import programs
+from dselect.opencl.session import Session
+from dselect.opencl.staging import StagedSession
+from dselect.opencl.workspace import workspace
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx1100", "qualcomm", "samsung", "generic"]
 ARCHITECTURES += ["intel", "apple"]

@@ -19,7 +19,7 @@ from dselect.gemm import (
 from dselect.gemm.arch import FAMILIES, blackwell, cdna, cdna_mfma, generic, mobile, nvidia, rdna
 from dselect.gemm.device.gpu import check
 from dselect.gemm.heuristic import ranked_configs, ranked_layouts
-from dselect.gemm.limits import KNOWN
+from dselect.opencl.limits import KNOWN
 
 GPUS = [name for name, known in KNOWN.items() if known.family != "cpu"]
 SIZES = st.one_of(st.integers(1, 40), st.integers(1, 100_000))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dselect.gemm import calculate_occupancy, hardware, optimize_workgroup_size
-from dselect.gemm.limits import KNOWN
+from dselect.opencl.limits import KNOWN
 
 GPUS = [name for name, known in KNOWN.items() if known.family != "cpu"]
 

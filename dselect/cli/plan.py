@@ -10,11 +10,12 @@ from typing import Any
 
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
-from dselect.gemm import gpu_cost, heuristic, limits, tuned
+from dselect.gemm import gpu_cost, heuristic, tuned
 from dselect.gemm.arch import arch_for, cdna_mfma
 from dselect.gemm.arch.criteria import why_lost
 from dselect.gemm.config import ArchSpec, GemmConfig, GemmDesc, LayoutInfo
-from dselect.gemm.occupancy import calculate_occupancy
+from dselect.opencl import limits
+from dselect.opencl.occupancy import calculate_occupancy
 
 RUNNERS_UP = 5
 MFMA_CAVEAT = "The MFMA form is compile-checked only: it has not run on a card with these instructions."

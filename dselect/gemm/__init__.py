@@ -15,10 +15,10 @@ from dselect.gemm.config import (
 )
 from dselect.gemm.dispatch import matmul
 from dselect.gemm.heuristic import get_best_config
-from dselect.gemm.limits import hardware
-from dselect.gemm.occupancy import calculate_occupancy, optimize_workgroup_size
 from dselect.gemm.residency import resident
 from dselect.gemm.task import gemm
+from dselect.opencl.limits import hardware
+from dselect.opencl.occupancy import calculate_occupancy, optimize_workgroup_size
 
 __all__ = [
     "ArchSpec",

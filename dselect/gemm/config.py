@@ -1,6 +1,5 @@
 """The types that the orchestrator, the architectures and the kernels share."""
 
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
@@ -8,13 +7,15 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dselect.gemm import limits
-from dselect.gemm.limits import Hardware
+from dselect.opencl import limits
+from dselect.opencl.integers import MAX_SIZE, whole_number
+from dselect.opencl.limits import Hardware
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
 __all__ = [
+    "MAX_SIZE",
     "ArchSpec",
     "GemmConfig",
     "GemmDesc",
@@ -24,22 +25,11 @@ __all__ = [
     "LayoutInfo",
     "PipelineConfig",
     "StorageConfig",
+    "whole_number",
 ]
 
-MAX_SIZE = 2**31 - 1  # Rows, columns and depth are 32-bit integers in the kernels; only offsets are wider.
 MAX_ELEMENTS = 2**48  # More than any processor can address.
 DTYPES = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))
-
-
-def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_SIZE) -> int:
-    """Return `value` as an `int`, or raise an error that names it and its limits."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} must be at least {least} and at most {most}, not {number}")
-    return number
 
 
 @dataclass(frozen=True, init=False)

@@ -86,7 +86,7 @@ class Resident(Pinned):
         if isinstance(resource, ThreadPoolExecutor):
             return 0
         if hasattr(resource, "int_ptr"):  # a queue, whose copies may lie with a stand-in for it
-            from dselect.gemm.device.workspace import usable
+            from dselect.opencl.workspace import usable
 
             resource = usable(resource)
         place = getattr(resource, "context", None), getattr(resource, "device", None)

@@ -10,7 +10,7 @@ from dselect.fusion.views import broadcast as broadcast
 from dselect.fusion.views import broadcasts_to as broadcasts_to
 from dselect.fusion.views import compact as compact
 from dselect.fusion.views import conform as conform
-from dselect.gemm.rounding import ceil_div
+from dselect.opencl.integers import ceil_div
 
 Mask = NDArray[np.bool_]
 

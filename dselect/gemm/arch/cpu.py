@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, LayoutInfo, PipelineConfig, StorageConfig
-from dselect.gemm.rounding import ceil_div
+from dselect.opencl.integers import ceil_div
 
 # (rows, vectors), by the number of vector registers. Sums, one row of b and one element of a must fit.
 # The first packed tile is the general one. In the dot form the second number counts columns.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, PipelineConfig, StorageConfig
-from dselect.gemm.occupancy import occupancy
-from dselect.gemm.rounding import ceil_div
+from dselect.opencl.integers import ceil_div
+from dselect.opencl.occupancy import occupancy
 
 # At 128 x 128 a block does 64 multiply-adds per element loaded, which hides L2 on every device modelled.
 LARGEST_BLOCK = 128

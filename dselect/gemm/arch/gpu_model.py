@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from dselect.gemm import gpu_cost
 from dselect.gemm.arch.gpu_layouts import blocks
 from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
-from dselect.gemm.occupancy import occupancy
-from dselect.gemm.rounding import ceil_div
+from dselect.opencl.integers import ceil_div
+from dselect.opencl.occupancy import occupancy
 
 # Round figures, not measurements. They only have to rank layouts.
 EXPOSED_SHARE = 0.25  # Of barriers and the less busy pipes' work, what does not hide behind the busiest.

@@ -12,11 +12,13 @@ import pyopencl as cl
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
-from dselect.gemm.device import cpu_resident, programs
+from dselect.gemm.device import cpu_resident
 from dselect.gemm.device.cpu_memory import give_back_scratch, take_scratch
 from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
-from dselect.gemm.device.memory import Array, DeviceArray, Session
 from dselect.gemm.product import Mask, Product
+from dselect.opencl import programs
+from dselect.opencl.arrays import Array
+from dselect.opencl.session import DeviceArray, Session
 
 FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
 VECTOR_WIDTHS = (2, 4, 8, 16)

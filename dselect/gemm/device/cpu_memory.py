@@ -3,8 +3,8 @@
 import numpy as np
 import pyopencl as cl
 
-from dselect.gemm.device.workspace import Workspace
-from dselect.gemm.rounding import round_up
+from dselect.opencl.integers import round_up
+from dselect.opencl.workspace import Workspace
 
 HUGE_PAGE_BYTES = 2 * 2**20
 MOST_IDLE_BYTES = 256 * 2**20

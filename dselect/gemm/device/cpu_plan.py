@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.rounding import ceil_div, round_up
+from dselect.opencl.integers import ceil_div, round_up
 
 LINE_BYTES = 64
 MOST_PACKED_A_BYTES = 2**28  # Over all workers, and a sixteenth of it for one.

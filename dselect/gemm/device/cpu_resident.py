@@ -6,11 +6,12 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.device import programs
 from dselect.gemm.device.cpu_memory import zeroed_buffer
-from dselect.gemm.device.memory import Array, DeviceArray, Session, geometry
 from dselect.gemm.residency import Resident
-from dselect.gemm.rounding import ceil_div, round_up
+from dselect.opencl import programs
+from dselect.opencl.arrays import Array, geometry
+from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.session import DeviceArray, Session
 
 ITEM_ROWS = 256  # That one work-item packs.
 WIDEST_VECTOR = 16

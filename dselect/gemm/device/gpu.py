@@ -13,13 +13,13 @@ import pyopencl as cl
 
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
-from dselect.gemm.device import programs
 from dselect.gemm.device.gpu_operands import Operand, Packed, mask_arguments, schedule
 from dselect.gemm.device.gpu_source import check, helper_threads, holds_pairs, reduce_source, source
-from dselect.gemm.device.staging import StagedSession
-from dselect.gemm.device.workspace import workspace
 from dselect.gemm.product import ALL, Product
-from dselect.gemm.rounding import ceil_div, round_up
+from dselect.opencl import programs
+from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.staging import StagedSession
+from dselect.opencl.workspace import workspace
 
 __all__ = ["PLAINEST", "check", "run", "source"]
 

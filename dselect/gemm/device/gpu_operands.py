@@ -7,12 +7,14 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.gemm.config import MAX_SIZE, GemmConfig
-from dselect.gemm.device import gpu_source, programs
-from dselect.gemm.device.memory import Array, DeviceArray, geometry
-from dselect.gemm.device.staging import StagedSession
+from dselect.gemm.device import gpu_source
 from dselect.gemm.product import Mask, Product
 from dselect.gemm.residency import Resident
-from dselect.gemm.rounding import ceil_div, round_up
+from dselect.opencl import programs
+from dselect.opencl.arrays import Array, geometry
+from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.session import DeviceArray
+from dselect.opencl.staging import StagedSession
 
 
 @dataclass(frozen=True)

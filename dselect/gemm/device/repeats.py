@@ -14,10 +14,10 @@ from dselect.core.context import note
 from dselect.gemm.call import Call
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu, runner
-from dselect.gemm.device.programs import BuildError
-from dselect.gemm.device.workspace import usable
 from dselect.gemm.product import Product
 from dselect.gemm.tuned import stored_config
+from dselect.opencl.programs import BuildError
+from dselect.opencl.workspace import usable
 
 MOST_KINDS = 1024  # Per queue.
 

@@ -16,14 +16,14 @@ from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu, cpu_memory, gpu, panels
-from dselect.gemm.device.memory import is_out_of_memory
-from dselect.gemm.device.programs import BuildError
-from dselect.gemm.device.workspace import Workspace, usable, workspace
 from dselect.gemm.heuristic import get_best_config, ranked_configs
-from dselect.gemm.limits import hardware
 from dselect.gemm.product import Product
 from dselect.gemm.residency import release_memory
 from dselect.gemm.tuned import stored_config
+from dselect.opencl.limits import hardware
+from dselect.opencl.programs import BuildError
+from dselect.opencl.session import is_out_of_memory
+from dselect.opencl.workspace import Workspace, usable, workspace
 
 LAUNCHERS: dict[str, ModuleType] = dict.fromkeys(cpu.FORMS, cpu) | dict.fromkeys(gpu_cost.STAGES, gpu)
 RUNNERS_UP = 2  # Each costs a build, and neighbours in the ranking tend to fail alike.

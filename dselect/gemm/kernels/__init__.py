@@ -1,15 +1,10 @@
-"""The OpenCL C sources, which are specialised by defines and by nothing else."""
+"""The OpenCL C of matrix products."""
 
 import functools
-from importlib import resources
 
+from dselect.opencl import source
+from dselect.opencl.source import defines
 
-@functools.cache
-def read(file_name: str) -> str:
-    """The text of one `.cl` file in this folder."""
-    return resources.files(__name__).joinpath(file_name).read_text(encoding="utf-8")
+__all__ = ["defines", "read"]
 
-
-def defines(**values: int) -> str:
-    """One `#define` a line. Only integers pass, so no caller's text can become code."""
-    return "".join(f"#define {name} {int(value)}\n" for name, value in values.items())
+read = functools.partial(source.read, __name__)

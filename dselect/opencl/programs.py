@@ -10,12 +10,9 @@ from typing import Any, cast
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
-from dselect.gemm.device.workspace import Workspace, workspace
+from dselect.opencl.workspace import Workspace, workspace
 
 MOST_PROGRAMS = 256  # Per device. The oldest is dropped, and built again if it is needed.
-
-# Drivers compile one program at a time anyway, and threads that want the same one must wait for it.
-_build_lock = threading.Lock()
 
 
 class BuildError(DeviceError):
@@ -35,7 +32,7 @@ def kernel(queue: cl.CommandQueue, source: str, name: str) -> cl.Kernel:
     programs: dict[str, _Built] = space.attached.setdefault(__name__, {})
     built = programs.get(source)
     if built is None:
-        with _build_lock:
+        with space.build_lock:
             built = programs.get(source)
             if built is None:
                 built = programs[source] = _Built(_build(space, source, name))

@@ -3,8 +3,8 @@
 import numpy as np
 import pyopencl as cl
 
-from dselect.gemm.device.memory import Array, DeviceArray, Session, element_strides, memory_at, span
-from dselect.gemm.views import compact
+from dselect.opencl.arrays import Array, distinct, element_strides, memory_at, span
+from dselect.opencl.session import DeviceArray, Session
 
 
 class StagedSession(Session):
@@ -20,9 +20,9 @@ class StagedSession(Session):
 
     def read(self, array: Array) -> DeviceArray:
         """Upload `array`. One without gaps goes as it lies, transposed or reversed too."""
-        distinct = compact(array)
-        if sum(span(distinct)) > distinct.nbytes:
-            array = np.broadcast_to(distinct.copy(order="K"), array.shape)
+        once = distinct(array)
+        if sum(span(once)) > once.nbytes:
+            array = np.broadcast_to(once.copy(order="K"), array.shape)
         before, after = span(array)
         buffer = self.scratch(before + after)
         self._copy(self.copies, buffer, memory_at(array.ctypes.data - before, before + after))

@@ -9,13 +9,14 @@ import mmap
 import threading
 import weakref
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from dselect.gemm.device.pool import BufferPool
-from dselect.gemm.limits import hardware
+from dselect.opencl.limits import hardware
+from dselect.opencl.pool import BufferPool
 
 KEPT_WITHOUT_A_QUEUE = 4  # So that a program that makes a queue per call still builds its kernels once.
 
@@ -34,6 +35,9 @@ class Workspace:
         is_pocl = device.platform.name == "Portable Computing Language"
         self.works_at_any_address = is_pocl and bool(device.type & cl.device_type.CPU)
         self.pool = BufferPool(context, device)
+        # Threads that want the same program wait for it. A check builds what it runs, so it is re-entrant.
+        self.build_lock = threading.RLock()
+        self.verdicts: dict[Hashable, str | None] = {}  # What is wrong with each program that was checked.
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
 
     @functools.cached_property

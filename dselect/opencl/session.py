@@ -1,18 +1,15 @@
 """How kernels see host arrays, and how long those and the device's buffers must live."""
 
 import contextlib
-from types import SimpleNamespace, TracebackType
+from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
 from dselect.core.errors import DeviceError
-from dselect.gemm.device.workspace import workspace
-from dselect.gemm.views import compact
-
-Array = NDArray[Any]
+from dselect.opencl.arrays import Array, distinct, element_strides, memory_at, span
+from dselect.opencl.workspace import workspace
 
 
 class DeviceArray(NamedTuple):
@@ -26,32 +23,6 @@ class DeviceArray(NamedTuple):
     def arguments(self) -> list[Any]:
         """The buffer, the offset and each stride, for parameters of type `long`."""
         return [self.buffer, np.int64(self.offset), *map(np.int64, self.strides)]
-
-
-def geometry(view: Array) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """What tells one view of an array from another: its address, shape and strides."""
-    return view.ctypes.data, view.shape, view.strides
-
-
-def element_strides(array: Array) -> tuple[int, ...]:
-    return tuple([stride // array.itemsize for stride in array.strides])
-
-
-def span(array: Array) -> tuple[int, int]:
-    """Bytes from the first element back to the lowest address in use, and on to the end of the highest."""
-    before, after = 0, array.itemsize
-    for length, stride in zip(array.shape, array.strides, strict=True):
-        if stride < 0:
-            before -= (length - 1) * stride
-        else:
-            after += (length - 1) * stride
-    return before, after
-
-
-def memory_at(address: int, nbytes: int) -> Array:
-    """Raw bytes, which the caller must keep alive."""
-    interface = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def is_out_of_memory(error: cl.Error) -> bool:
@@ -90,7 +61,7 @@ class Session:
         """
         wrapped = self._wrap(array, cl.mem_flags.READ_ONLY)
         if wrapped is None:
-            dense = np.broadcast_to(compact(array).copy(order="K"), array.shape)
+            dense = np.broadcast_to(distinct(array).copy(order="K"), array.shape)
             wrapped = self._wrap(dense, cl.mem_flags.READ_ONLY)
         if wrapped is None:
             limit = self.workspace.largest_buffer_bytes

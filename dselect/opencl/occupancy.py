@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from dselect.gemm import limits
-from dselect.gemm.config import whole_number
-from dselect.gemm.limits import Hardware
-from dselect.gemm.rounding import ceil_div, round_up
+from dselect.opencl import limits
+from dselect.opencl.integers import ceil_div, round_up, whole_number
+from dselect.opencl.limits import Hardware
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from dselect.gemm import identify
+from dselect.opencl import identify
 
 if TYPE_CHECKING:
     import pyopencl as cl

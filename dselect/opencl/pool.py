@@ -4,7 +4,7 @@ import threading
 
 import pyopencl as cl
 
-from dselect.gemm.rounding import round_up
+from dselect.opencl.integers import round_up
 
 SMALLEST_BYTES = 4096
 MOST_IDLE_BYTES = 512 * 2**20  # Holds all the buffers of a 4096^3 product.
