@@ -1,0 +1,144 @@
+"""How the core, which knows nothing of arrays, has `dselect.data` move them.
+
+A `Memory` of `None` is the host's. Every method here may be called under a policy's lock, unless it says
+otherwise, and no callback is made while `dselect.data` holds a lock of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from dselect.core.errors import DeviceError
+
+
+class Memory(Protocol):
+    """One memory space with its contents. Resources that share a space have the same object."""
+
+    name: str
+    """That of the first resource that was seen to use it."""
+    used_bytes: int
+
+    @property
+    def capacity_bytes(self) -> float: ...
+
+    def queued_bytes(self, inward: bool) -> int:
+        """The size of the unfinished moves on one direction of its link."""
+
+
+class Move(NamedTuple):
+    """One array crossing one link. Between two devices there are two, by way of the host, as a rule."""
+
+    source: Memory | None
+    target: Memory | None
+    nbytes: int
+    is_queued: bool = False
+    """Whether it has been asked for already, and so counts in `queued_bytes`."""
+
+
+class MoveReport(NamedTuple):
+    """A move that has ended. The times leave out its wait for the link."""
+
+    source: Memory | None
+    target: Memory | None
+    nbytes: int
+    started_at: float
+    ended_at: float
+    is_eviction: bool = False
+    error: BaseException | None = None
+
+
+class MoveError(DeviceError):
+    """An array could not be moved. The fault is `memory`'s, which need not be where the task was placed."""
+
+    memory: Memory | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceError, self.args
+
+
+class CallArrays(Protocol):
+    """The arrays among one call's arguments, from when it is ready until its last attempt has ended."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    """What to call the implementation with, once `bring` has succeeded."""
+    result_bytes: int
+    """The size of what `keep` kept."""
+
+    def refusal(self, memory: Memory | None) -> str | None:
+        """Why the arrays cannot all be in `memory`."""
+
+    def moves(self, memory: Memory | None) -> list[Move]:
+        """What must still cross which link before the call can start there, each array's in order."""
+
+    def missing_bytes(self, memory: Memory | None) -> int:
+        """The size of the arrays that are not there, each counted once however many links it must cross."""
+
+    def prefetch(self, memory: Memory | None) -> None:
+        """Start those moves, as the links and the room allow, in place of any earlier prefetch."""
+
+    def bring(
+        self, memory: Memory | None, then: Callable[[BaseException | None], None], *, can_wait: bool = True
+    ) -> bool:
+        """Get the arrays there and hold them. Not under a policy's lock.
+
+        True if they are there now. Otherwise `then(error)` is called once, from any thread, unless `release`
+        comes first. Without `can_wait` it overfills the memory rather than wait for other tasks to end.
+        """
+
+    def bring_now(self, memory: Memory | None) -> None:
+        """The same in this thread, outside any policy."""
+
+    def keep(self, result: Any, resource_name: str) -> Any:
+        """`result`, with the arrays that a staged task returned as residents. Not under a policy's lock."""
+
+    def release(self) -> None:
+        """Undo `prefetch` and `bring`, which may be called again."""
+
+
+class ResidentBase:
+    """Lets the core tell a `Resident` from other arguments."""
+
+    __slots__ = ()
+
+
+class _Data(Protocol):
+    def memory_of(self, space: Any, name: str) -> Memory: ...
+
+    def call_arrays(
+        self,
+        task: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        on_move: Callable[[MoveReport], None] | None,
+    ) -> CallArrays: ...
+
+
+load_data: Callable[[], _Data]
+"""Set by the package. It imports NumPy, which programs that move no arrays should not wait for."""
+
+
+def memory_of(space: Any, resource_name: str) -> Memory | None:
+    """The contents of what a back end's `memory_space` returned."""
+    return None if space is None else load_data().memory_of(space, resource_name)
+
+
+def has_arrays(task: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a `Task`'s call needs `call_arrays`. Most do not, and cost nothing more."""
+    if task.staged:
+        return True
+    for value in (*args, *kwargs.values()) if kwargs else args:  # noqa: SIM110  # `any` is slower.
+        if isinstance(value, ResidentBase):
+            return True
+    return False
+
+
+def call_arrays(
+    task: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    on_move: Callable[[MoveReport], None] | None = None,
+) -> CallArrays:
+    """`on_move` hears, on any thread, of each move made for this call, evictions included."""
+    return load_data().call_arrays(task, args, kwargs, on_move)
