@@ -8,8 +8,9 @@ import pytest
 import dselect as ds
 from dselect.backends.opencl import device_identity
 from dselect.cli import main
-from dselect.gemm import GemmConfig, GemmDesc, gemm, get_best_config, heuristic, matmul, resident, tuned
+from dselect.gemm import GemmConfig, GemmDesc, gemm, get_best_config, heuristic, matmul, resident
 from dselect.gemm.device import runner
+from dselect.gemm.tuning import winners
 from dselect.opencl.programs import BuildError
 from dselect.timing.store import Store, read_configs
 
@@ -21,9 +22,9 @@ A, B = np.ones((M, K), np.float32), np.ones((K, N), np.float32)
 @pytest.fixture(autouse=True)
 def empty_store(tmp_path, monkeypatch):
     monkeypatch.setenv("DSELECT_CACHE_DIR", str(tmp_path / "cache"))
-    tuned.reload()
+    winners.reload()
     yield
-    tuned.reload()
+    winners.reload()
 
 
 @pytest.fixture
@@ -132,14 +133,14 @@ def test_nothing_is_stored_when_nothing_is_right(rivals, monkeypatch, capsys):
 )
 def test_a_stored_configuration_that_makes_no_sense_is_ignored(queue, desc, launched, change):
     text = json.dumps({**asdict(get_best_config(desc)), **change})
-    assert Store(True).save_config(device_identity(queue.device), tuned.problem_key(desc), text, 1.0)
+    assert Store(True).save_config(device_identity(queue.device), winners.problem_key(desc), text, 1.0)
     assert (gemm.run(queue, A, B) == K).all()
     assert launched == [get_best_config(desc)]
 
 
 def test_a_stored_configuration_that_no_longer_builds_is_ignored(queue, desc, launched, monkeypatch):
     stale = replace(get_best_config(desc), registers=999)
-    tuned.save_config(queue.device, desc, stale, 1.0)
+    winners.save_config(queue.device, desc, stale, 1.0)
     launcher, tried = runner.LAUNCHERS[stale.kernel], []
     run = launcher.run
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import dselect as ds
-from dselect.gemm import GemmDesc, gemm, get_best_config, matmul, resident, split
+from dselect.gemm import GemmDesc, gemm, get_best_config, matmul, resident
+from dselect.gemm.split import submit as split
 
 
 def integers(*shape, seed=0):

@@ -10,10 +10,11 @@ from typing import Any
 
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
-from dselect.gemm import gpu_cost, heuristic, tuned
+from dselect.gemm import gpu_cost, heuristic
 from dselect.gemm.arch import arch_for, cdna_mfma
 from dselect.gemm.arch.criteria import why_lost
 from dselect.gemm.config import ArchSpec, GemmConfig, GemmDesc, LayoutInfo
+from dselect.gemm.tuning import winners
 from dselect.opencl import limits
 from dselect.opencl.occupancy import calculate_occupancy
 
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     ranking = list(itertools.islice(heuristic.ranked_layouts(desc, arch), 1 + RUNNERS_UP))
-    stored = tuned.stored_config(device, desc) if device else None
+    stored = winners.stored_config(device, desc) if device else None
     plan = _plan(desc, arch, ranking, stored)
     if args.json:
         output.print_json(plan)

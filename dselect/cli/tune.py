@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
 from dselect.cli.shapes import read_shapes
-from dselect.gemm import heuristic, tuned, tuning
+from dselect.gemm import heuristic
 from dselect.gemm.config import GemmConfig, GemmDesc, whole_number
 from dselect.gemm.device import runner
+from dselect.gemm.tuning import winners
+from dselect.gemm.tuning.trials import check_memory, measure, sample_product
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         for m, n, k in shapes
     ]
     for *_, desc in jobs:  # Before hours are spent on the others.
-        tuning.check_memory(desc)
+        check_memory(desc)
 
     results = []
     for number, (name, queue, desc) in enumerate(jobs, 1):
@@ -83,11 +85,11 @@ def _capable_queues(args: argparse.Namespace) -> "dict[str, cl.CommandQueue]":
 
 def _tune(title: str, queue: "cl.CommandQueue", desc: GemmDesc, candidates: int) -> dict[str, Any]:
     """Measure one product and store its winner at once, so that Ctrl-C loses nothing that was finished."""
-    product = tuning.sample_product(desc)
+    product = sample_product(desc)
     desc = runner.describe(queue.device, product)  # As gemm will see it: a single row is never "transposed".
     configs = list(itertools.islice(heuristic.ranked_configs(desc), candidates))
     with output.progress(title, len(configs)) as advance:
-        trials = tuning.measure(queue, product, configs, advance)
+        trials = measure(queue, product, configs, advance)
     for trial in trials:
         if trial.discarded:
             output.say(f"  discarded {in_words(trial.config)}: {trial.discarded}", stderr=True)
@@ -100,7 +102,7 @@ def _tune(title: str, queue: "cl.CommandQueue", desc: GemmDesc, candidates: int)
             seconds=winner.seconds,
             gflops=2e-9 * desc.batch * desc.m * desc.n * desc.k / winner.seconds,
             speedup=sound[0].seconds / winner.seconds,
-            store=str(tuned.save_config(queue.device, desc, winner.config, winner.seconds)),
+            store=str(winners.save_config(queue.device, desc, winner.config, winner.seconds)),
         )
     return {**result, "trials": [asdict(trial) for trial in trials]}
 

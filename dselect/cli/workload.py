@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dselect.cli import output
-from dselect.gemm.call import memory_bytes
+from dselect.gemm.call.arguments import memory_bytes
 from dselect.gemm.residency import Resident, resident
 from dselect.gemm.views import Array, Mask, mask_shape
 

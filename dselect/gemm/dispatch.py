@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from dselect.core.context import local
 from dselect.core.policy import PolicyBase
-from dselect.gemm import host, small, split
-from dselect.gemm.call import Call, Epilogue, parse
+from dselect.gemm import host, small
+from dselect.gemm.call.arguments import Call, Epilogue, parse
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.default import route
 from dselect.gemm.residency import Resident
+from dselect.gemm.split import submit as split
 from dselect.gemm.task import gemm, is_queue, queue_refusal, run_on_queue
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy

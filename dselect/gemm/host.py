@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dselect.gemm.call import Call
-from dselect.gemm.execute import execute
+from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.execute import execute
 from dselect.gemm.product import ALL, Product
 from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_dead_blocks
 

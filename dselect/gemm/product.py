@@ -11,6 +11,7 @@ import numpy as np
 from dselect.fusion import Fused
 from dselect.gemm.residency import Resident
 from dselect.gemm.views import Array, Mask
+from dselect.operations.dtypes import FLOAT32, is_bfloat16
 
 __all__ = ["ALL", "Array", "Mask", "Product"]
 
@@ -19,9 +20,10 @@ ALL = slice(None)
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`out = epilogue(alpha * a @ b + beta * c)`, validated, with no axis of size zero.
+    """`out = epilogue(alpha * prologue(a) @ b + beta * c)`, validated, with no axis of size zero.
 
-    All arrays are three-dimensional views, batch first, of one dtype, aligned and in native byte order.
+    All arrays are three-dimensional views, batch first, aligned and in native byte order. They are of
+    `dtype`, except that `a` and `b` may be bfloat16 in a float32 product, and `out` is the epilogue's.
     The inputs may be read-only and have any strides that are multiples of the item size, zero and
     negative ones included. `out` has unit stride along its last axis, overlaps no input and starts
     uninitialised: dead blocks must be written too.
@@ -41,6 +43,8 @@ class Product:
     # layout keys need the role and the view's address, shape and strides.
     a_resident: Resident | None = None
     b_resident: Resident | None = None
+    prologue: Fused | None = None  # its arrays are (batch, m, k); `a_mask` applies after it
+    threads: int | None = None  # the most cores of the host's processor to use
 
     @property
     def batch(self) -> int:
@@ -60,12 +64,13 @@ class Product:
 
     @property
     def n_out(self) -> int:
-        """Columns of the result: `n`, or half of that under a gated epilogue."""
+        """Columns of the result: `n`, half of that under a gated epilogue, or 1 after a reduction."""
         return int(self.out.shape[2])
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.out.dtype
+        """Of the product, before the epilogue."""
+        return FLOAT32 if is_bfloat16(self.a.dtype) else self.a.dtype
 
     @property
     def gated(self) -> bool:
@@ -78,7 +83,8 @@ class Product:
     @property
     def is_plain(self) -> bool:
         """Whether `a @ b` is all that is asked."""
-        return self.alpha == 1 and self.c is None and self.epilogue is None and not self.masked
+        is_fused = self.prologue is not None or self.epilogue is not None
+        return self.alpha == 1 and self.c is None and not is_fused and not self.masked
 
     def panel(self, rows: slice = ALL, columns: slice = ALL, batches: slice = ALL) -> Product:
         """The product that fills `out[batches, rows, columns]`.
@@ -97,6 +103,7 @@ class Product:
             out=self.out[batches, rows, columns],
             c=None if self.c is None else self._take_columns(self.c[batches, rows], columns),
             epilogue=self.epilogue and self.epilogue.map_arrays(lambda x: x[batches, rows, columns]),
+            prologue=self.prologue and self.prologue.map_arrays(lambda x: x[batches, rows]),
             out_mask=self._take_blocks(self.out_mask, rows, columns, block),
             a_mask=self._take_blocks(self.a_mask, rows, slice(0, self.k), block),
             mask_block=block if self.masked else self.mask_block,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dselect.gemm.execute import checked_result
+from dselect.gemm.call.execute import checked_result
 from dselect.gemm.residency import Resident
 from dselect.gemm.views import Array
 

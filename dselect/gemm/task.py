@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from dselect.backends.executor import ProcessBackend, ThreadBackend
 from dselect.backends.remote import Elsewhere
 from dselect.core.task import Task
-from dselect.gemm import cost, host
-from dselect.gemm.call import Call, parse
-from dselect.gemm.execute import execute
+from dselect.gemm import host
+from dselect.gemm.call import cost
+from dselect.gemm.call.arguments import Call, parse
+from dselect.gemm.call.execute import execute
 from dselect.gemm.product import Product
 
 if TYPE_CHECKING:

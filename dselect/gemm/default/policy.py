@@ -12,9 +12,10 @@ from dselect.backends.discovery import discover
 from dselect.backends.executor import HostExecutor
 from dselect.core import lifecycle
 from dselect.core.selection import Candidate, Outcome, Report, Request
-from dselect.gemm import cost, split
-from dselect.gemm.call import Call
+from dselect.gemm.call import cost
+from dselect.gemm.call.arguments import Call
 from dselect.gemm.default.crowding import Crowding
+from dselect.gemm.split import submit as split
 from dselect.gemm.task import gemm
 from dselect.policies.earliest_finish import EarliestFinishPolicy
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dselect.gemm import cost, host
-from dselect.gemm.call import Call
+from dselect.gemm import host
+from dselect.gemm.call import cost
+from dselect.gemm.call.arguments import Call
 from dselect.gemm.default.leases import Lease, Leases
 from dselect.gemm.default.policy import default_policy
 from dselect.gemm.views import Array

@@ -11,11 +11,11 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.core.context import note
-from dselect.gemm.call import Call
+from dselect.gemm.call.arguments import Call
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu, runner
 from dselect.gemm.product import Product
-from dselect.gemm.tuned import stored_config
+from dselect.gemm.tuning.winners import stored_config
 from dselect.opencl.programs import BuildError
 from dselect.opencl.workspace import usable
 

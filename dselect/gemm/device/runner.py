@@ -19,7 +19,7 @@ from dselect.gemm.device import cpu, cpu_memory, gpu, panels
 from dselect.gemm.heuristic import get_best_config, ranked_configs
 from dselect.gemm.product import Product
 from dselect.gemm.residency import release_memory
-from dselect.gemm.tuned import stored_config
+from dselect.gemm.tuning.winners import stored_config
 from dselect.opencl.limits import hardware
 from dselect.opencl.programs import BuildError
 from dselect.opencl.session import is_out_of_memory

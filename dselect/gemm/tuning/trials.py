@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
-from dselect.gemm.call import memory_bytes
+from dselect.gemm.call.arguments import memory_bytes
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
 from dselect.gemm.product import Array, Product

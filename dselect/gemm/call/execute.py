@@ -9,8 +9,8 @@ import numpy as np
 
 from dselect.core.context import note
 from dselect.fusion import Fused, NotFusable, trace
-from dselect.gemm.call import Call, Epilogue, fit_mask
-from dselect.gemm.normalise import products
+from dselect.gemm.call.arguments import Call, Epilogue, fit_mask
+from dselect.gemm.call.normalise import products
 from dselect.gemm.product import Product
 from dselect.gemm.views import Array, broadcasts_to, zero_dead_blocks
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dselect.core.keys import launcher_name, unwrap
 from dselect.fusion import Fused
-from dselect.gemm.call import Call, Epilogue
+from dselect.gemm.call.arguments import Call, Epilogue
 from dselect.gemm.views import Array, Mask
 
 # Masks whose live shares are within a fifth of each other share a key.

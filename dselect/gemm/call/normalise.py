@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dselect.fusion import Fused
-from dselect.gemm.call import Call
+from dselect.gemm.call.arguments import Call
 from dselect.gemm.product import Product
 from dselect.gemm.residency import Resident
 from dselect.gemm.views import Array, Mask, broadcast, conform

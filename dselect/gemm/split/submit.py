@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from dselect.core.submission import Submission
 from dselect.core.task import Task
-from dselect.gemm import cost
-from dselect.gemm.call import Call
+from dselect.gemm.call import cost
+from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.execute import execute
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.execute import execute
 from dselect.gemm.product import Product
 from dselect.gemm.residency import Resident
-from dselect.gemm.shares import Plan, replan
+from dselect.gemm.split.shares import Plan, replan
 from dselect.gemm.task import device_refusal, gemm, shares_our_memory
 from dselect.gemm.views import Array
 from dselect.policies.earliest_finish import EarliestFinishPolicy

@@ -1,0 +1,1 @@
+"""A call of `gemm`: checked once, costed, and made into the products that kernels understand."""

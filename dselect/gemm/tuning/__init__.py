@@ -1,0 +1,1 @@
+"""Configurations that have been measured on a live device."""

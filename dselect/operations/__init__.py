@@ -1,0 +1,1 @@
+"""What the built-in operations, `gemm` and `attention`, share."""
