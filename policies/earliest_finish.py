@@ -25,7 +25,7 @@ class EarliestFinishPolicy(LearningPolicy):
     """
 
     def initialize_impl(self) -> None:
-        from dselect.timing.schedule import Schedule
+        from dselect.policies.planning.schedule import Schedule
 
         super().initialize_impl()
         self._schedule = Schedule(self.candidates, self.now)

@@ -12,10 +12,10 @@ from dselect.core.backend import BackendBase
 from dselect.core.policy import Deferred, PolicyBase, Runnable
 from dselect.core.resources import Capacity, Resources
 from dselect.core.selection import Candidate, Outcome, Report, Request
-from dselect.timing.habit import Habit
+from dselect.timing.standing_choice import Habit
 
 if TYPE_CHECKING:
-    from dselect.timing.archive import Archive
+    from dselect.store.archive import Archive
     from dselect.timing.forecast import Forecast
     from dselect.timing.model import Call
 
@@ -61,7 +61,7 @@ class LearningPolicy(PolicyBase):
         from dselect.timing.model import Model
 
         if self._store is not None:
-            from dselect.timing.archive import Archive
+            from dselect.store.archive import Archive
 
             self._archive = Archive(self._store, self.candidates)
         self._model = Model(len(self.candidates), self._archive)
@@ -132,6 +132,9 @@ class LearningPolicy(PolicyBase):
         return self._model.end(call, report)
 
     def _forecast(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Forecast]:
+        return self.forecast(task, *args, **kwargs)
+
+    def forecast(self, task: Runnable, /, *args: Any, **kwargs: Any) -> list[Forecast]:
         """What this call would take on each resource that could run it now. It places nothing."""
         with self._preview(task, args, kwargs) as request:
             return self._forecasts(self._model.look_up(request), request, request.candidates)

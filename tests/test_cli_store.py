@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dselect.cli import main
-from dselect.timing.store import Store, Timing, default_path
+from dselect.store.store import Store, Timing, default_path
 
 HOSTILE = "[bold]blur\x1b[2J"
 

@@ -163,7 +163,7 @@ def test_a_task_that_cannot_wait_is_counted_where_it_lands():
     with rig_of(devices(a=0.01, b=0.01)) as rig:
         rig.run(ds.Task("spawn").extend(simulated=spawn))
         assert sum(each.completed for each in rig.policy.stats().values()) == 31
-        assert [each.wait_seconds for each in rig.policy._forecast(PLAIN, (), {})] == [0, 0]
+        assert [each.wait_seconds for each in rig.policy.forecast(PLAIN)] == [0, 0]
 
 
 def test_runs_a_burst_with_cancellations_on_real_threads():
@@ -175,7 +175,7 @@ def test_runs_a_burst_with_cancellations_on_real_threads():
             if number % 3 or not submission.cancel():
                 kept[number] = submission
         assert all(submission.result() == number * number for number, submission in kept.items())
-        assert [each.wait_seconds for each in policy._forecast(square, (1,), {})] == [0, 0]
+        assert [each.wait_seconds for each in policy.forecast(square, 1)] == [0, 0]
 
 
 def test_a_long_task_elsewhere_does_not_keep_work_from_the_fastest():

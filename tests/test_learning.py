@@ -247,11 +247,11 @@ def test_explain_gives_each_prediction_and_the_reason(policy_class):
 
 def test_a_forecast_places_nothing(policy_class):
     with Rig(policy_class, cpu_and_gpu(), noise=0) as rig:
-        assert [each.seconds for each in rig.policy._forecast(SIZED, (1,), {})] == [math.inf] * 2
+        assert [each.seconds for each in rig.policy.forecast(SIZED, 1)] == [math.inf] * 2
         for size in (100, 10**7):
             rig.repeat(8, SIZED, size)
         before = rig.policy.stats()
-        forecasts = rig.policy._forecast(SIZED, (10**6,), {})
+        forecasts = rig.policy.forecast(SIZED, 10**6)
         assert [each.seconds for each in forecasts] == pytest.approx([0.010002, 0.002], rel=0.01)
         assert rig.policy.stats() == before
 
@@ -297,7 +297,7 @@ def test_a_burst_that_interrupts_very_short_tasks_is_counted_in_full(policy_clas
             repeats = [rig.simulator.place(rig.policy, PLAIN) for _ in range(3)]
             rig.simulator.drain()
             assert all("predicted" in each.explain() for each in repeats)
-        assert [each.wait_seconds for each in rig.policy._forecast(PLAIN, (), {})] == [0, 0]
+        assert [each.wait_seconds for each in rig.policy.forecast(PLAIN)] == [0, 0]
         assert rig.policy._in_flight == 0
 
 

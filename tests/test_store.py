@@ -20,9 +20,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dselect.core.errors import DselectWarning
-from dselect.timing import store as store_module
-from dselect.timing import store_file, store_rows
-from dselect.timing.store import Store, Timing, default_path, key_text, read_configs
+from dselect.store import file as store_file
+from dselect.store import rows as store_rows
+from dselect.store import store as store_module
+from dselect.store.keys import key_text
+from dselect.store.store import Store, Timing, default_path, read_configs
 
 pytestmark = pytest.mark.filterwarnings("error::dselect.core.errors.DselectWarning")
 
@@ -30,7 +32,7 @@ VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.sqlite3"
 
 PRELUDE = """
 import os, sys, warnings
-from dselect.timing.store import Store, Timing
+from dselect.store.store import Store, Timing
 def timing(key, task="blur"):
     return Timing(task, "", "gpu", str(key), (1.0,), 0.5, 3)
 """
@@ -389,7 +391,7 @@ print(len(store.timings()), *(warning.message for warning in caught), sep="\\n")
 def test_processes_that_start_together_on_a_damaged_file_keep_it_once_and_lose_nothing(path):
     path.write_bytes(b"rubbish")
     script = """
-from dselect.timing import store_file
+from dselect.store import file as store_file
 store_file.LOCK_WAIT_SECONDS = 60
 warnings.filterwarnings("ignore", ".*is kept as")
 warnings.filterwarnings("error", ".*untouched")
@@ -412,7 +414,7 @@ for number in range(15):
 def test_kill_9_during_a_write_loses_only_that_write(filled):
     script = """
 from pathlib import Path
-from dselect.timing import store_file, store_rows
+from dselect.store import file as store_file, rows as store_rows
 with store_file.transaction(Path(sys.argv[1]), write=True) as db:
     db.execute("PRAGMA cache_size = 1")  # Makes the unfinished write reach the file.
     store_rows.write_timings(db, [timing(number) for number in range(3000)])
@@ -429,7 +431,7 @@ with store_file.transaction(Path(sys.argv[1]), write=True) as db:
 
 def test_fork_during_autosave_leaves_both_processes_a_working_store(path):
     script = """
-from dselect.timing import store as module, store_file
+from dselect.store import store as module, file as store_file
 warnings.filterwarnings("ignore", category=DeprecationWarning)
 module.AUTOSAVE_SECONDS, store_file.LOCK_WAIT_SECONDS = 0.01, 60
 store = Store(sys.argv[1])

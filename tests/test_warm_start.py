@@ -7,8 +7,8 @@ import pytest
 from simulated import PLAIN, SIZED, Rig, devices, simulated_task
 
 import dselect as ds
+from dselect.store.store import Store
 from dselect.testing import SimulatedDevice
-from dselect.timing.store import Store
 
 
 @pytest.fixture

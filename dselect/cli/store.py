@@ -7,9 +7,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from dselect.cli import output
-from dselect.timing import store_file, store_rows
-from dselect.timing.store import resolve_path
-from dselect.timing.store_rows import Timing, TunedConfig
+from dselect.store import file as store_file
+from dselect.store import rows as store_rows
+from dselect.store.rows import Timing, TunedConfig
+from dselect.store.store import resolve_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from dselect.timing.curve import cell_of
 from dselect.timing.fit import Work
-from dselect.timing.rota import Rota
+from dselect.timing.rechecks import Rota
 from dselect.timing.series import Series
 
 if TYPE_CHECKING:

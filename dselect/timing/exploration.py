@@ -6,7 +6,7 @@ from dselect.timing.family import Family
 from dselect.timing.forecast import Basis, Forecast
 from dselect.timing.model import Call
 from dselect.timing.profile import MOST_UNTIMED_RUNS
-from dselect.timing.rota import Rota
+from dselect.timing.rechecks import Rota
 
 # What a run is taken to waste, in calls, on a device that has never given a timing.
 _UNTIMED_REGRET = 10.0

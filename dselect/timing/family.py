@@ -6,7 +6,7 @@ from dselect.timing.case import Case
 from dselect.timing.fit import Work
 from dselect.timing.forecast import Forecast
 from dselect.timing.profile import Profile
-from dselect.timing.rota import Rota
+from dselect.timing.rechecks import Rota
 from dselect.timing.sizes import MEAN_CALLS, Sizes
 
 # Until the fit has shown how good it is, a size that a device has not run may be twice as fast as predicted.

@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 from dselect.core.selection import Candidate
 
@@ -44,6 +45,13 @@ class Forecast:
     @property
     def finish_seconds(self) -> float:
         return self.wait_seconds + self.seconds
+
+
+@runtime_checkable
+class Forecasting(Protocol):
+    """A policy that can say what a call would take. `matmul` splits large products by that."""
+
+    def forecast(self, task: Any, /, *args: Any, **kwargs: Any) -> list[Forecast]: ...
 
 
 def describe(forecasts: Sequence[Forecast], chosen: Forecast, reason: str) -> str:

@@ -12,11 +12,11 @@ from dselect.core.selection import Candidate, Outcome, Request
 from dselect.timing.case import Case
 from dselect.timing.family import Family, split_work
 from dselect.timing.forecast import Basis, Forecast, describe
-from dselect.timing.rota import Rota
+from dselect.timing.rechecks import Rota
 from dselect.timing.series import SHORTEST_SECONDS, is_plausible
 
 if TYPE_CHECKING:
-    from dselect.timing.archive import Archive
+    from dselect.store.archive import Archive
 
 # The least recently used go first. A key takes about 1 kB, and with `work` its size is not forgotten.
 MAX_KEYS = 8192

@@ -11,8 +11,8 @@ from dselect.timing.curve import Curve, cell_of
 from dselect.timing.fit import Work
 from dselect.timing.forecast import Basis
 from dselect.timing.link import Link
-from dselect.timing.pace import Pace, Surprise
 from dselect.timing.series import Series
+from dselect.timing.speed_factor import Pace, Surprise
 
 # One run to disregard and one to time.
 CALIBRATION_RUNS = 2

@@ -62,11 +62,9 @@ _REASONS = {
 
 # One transaction at a time in this process. Closing any descriptor of a file drops all the process's
 # POSIX locks on it, so reading the header must not overlap a transaction, and neither may a fork.
-file_lock = threading.RLock()
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=file_lock.acquire, after_in_parent=file_lock.release, after_in_child=file_lock.release
-    )
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class StoreError(OSError):
@@ -88,7 +86,7 @@ def transaction(
 
     A writer creates a missing store; to a reader it looks empty. `verify` checks every page first.
     """
-    with file_lock, _translated_errors(path):
+    with lock, _translated_errors(path):
         has_contents = _check_header(path)
         if write:
             _check_writable(path)
@@ -115,7 +113,7 @@ def transaction(
 
 def set_aside(path: Path) -> Path | None:
     """Rename a damaged store, overwriting nothing. None if another process has dealt with it already."""
-    with file_lock, _translated_errors(path), _folder_lock(path.parent):
+    with lock, _translated_errors(path), _folder_lock(path.parent):
         with suppress(DamagedStoreError), transaction(path, verify=True):
             return None
         _check_writable(path)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from dselect.core.selection import Candidate
-from dselect.timing.affinity import Affinity
-from dselect.timing.backlog import Backlog, ReportClock
-from dselect.timing.burst import Burst
+from dselect.policies.planning.affinity import Affinity
+from dselect.policies.planning.backlog import Backlog, ReportClock
+from dselect.policies.planning.burst import Burst
 from dselect.timing.forecast import Basis, Forecast
 from dselect.timing.model import Call
 

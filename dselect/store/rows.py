@@ -1,16 +1,13 @@
 """The tuning store's rows: what they hold, which of them make sense, and the SQL that moves them."""
 
 import dataclasses
-import enum
 import json
 import math
 import sqlite3
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 # At these limits a typical file is under 20 MB. The rows written longest ago go first.
 MAX_TIMINGS = 50_000
@@ -116,39 +113,6 @@ def write_config(db: sqlite3.Connection, config: TunedConfig) -> None:
 def delete_all(db: sqlite3.Connection) -> tuple[int, int]:
     """Empty the store, and say how many timings and configurations it held."""
     return db.execute("DELETE FROM timings").rowcount, db.execute("DELETE FROM configs").rowcount
-
-
-def key_text(key: Hashable) -> str | None:
-    """Text that is the same for this key in every process, or None if the key has no such text.
-
-    The spelling is part of the file format: changing it would orphan what users have stored.
-    """
-    try:
-        text = _spell(key)
-    except (ValueError, RecursionError):
-        return None
-    return text if len(text) <= MAX_TEXT_LENGTH else None
-
-
-def _spell(key: object) -> str:
-    if isinstance(key, enum.Enum):
-        return f"{type(key).__qualname__}({_spell(key.value)})"
-    if isinstance(key, np.number | np.bool_ | np.character):
-        key = key.item()
-    if key is None or type(key) in (bool, int, float, complex, str, bytes):
-        return repr(key)
-    if isinstance(key, tuple):
-        return f"({', '.join(map(_spell, key))})"
-    if isinstance(key, frozenset):  # Its order changes with each process's hash seed.
-        return f"{{{', '.join(sorted(map(_spell, key)))}}}"
-    if isinstance(key, np.dtype):
-        return str(key)
-    if isinstance(key, type):
-        return f"{key.__module__}.{key.__qualname__}"
-    if dataclasses.is_dataclass(key):
-        values = tuple(getattr(key, field.name) for field in dataclasses.fields(key) if field.compare)
-        return type(key).__qualname__ + _spell(values)
-    raise ValueError("the text of other objects may hold an address")
 
 
 def _is_text(value: object) -> bool:

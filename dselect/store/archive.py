@@ -7,12 +7,13 @@ from typing import Literal
 
 from dselect.core.selection import Candidate
 from dselect.core.task import Task
+from dselect.store.keys import key_text
+from dselect.store.store import Store, Timing
 from dselect.timing.case import Case
 from dselect.timing.curve import cell_of
 from dselect.timing.family import Family, split_work
 from dselect.timing.profile import Profile
 from dselect.timing.series import Series, is_plausible
-from dselect.timing.store import Store, Timing, key_text
 
 # A warm start believes the store for this many calls before it takes a second look at a slower device.
 TRUSTED_CALLS = 512

@@ -1,0 +1,1 @@
+"""How earliest finish decides."""
