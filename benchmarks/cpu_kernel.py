@@ -20,8 +20,9 @@ from cpu_common import matrix, processor_queue, require_close
 from harness import Figure, interleaved, print_figures, print_table, read_rows
 from numpy.typing import NDArray
 
-from dselect.gemm import gemm, hardware, kernels
+from dselect.gemm import gemm, hardware
 from dselect.opencl import programs
+from dselect.opencl.source import defines, read
 
 SQUARES = [(1024, 1024, 1024), (2048, 2048, 2048), (1000, 1000, 1000), (1537, 1531, 1543), (2047, 1025, 1999)]
 CLBLAST_MAX_GFLOP = 10  # It is too slow to wait for beyond this.
@@ -57,8 +58,8 @@ def peak_gflops(queue: cl.CommandQueue) -> float:
     limits = hardware(queue.device)
     width, chains, steps = limits.vector_bits // 32, limits.max_registers * 3 // 4, 500_000
     source = (
-        kernels.defines(STORAGE_BITS=32, WIDTH=width, CHAINS=chains)
-        + kernels.read("cpu_vectors.cl")
+        defines(STORAGE_BITS=32, WIDTH=width, CHAINS=chains)
+        + read("dselect.opencl", "vectors.cl")
         + Path(__file__).with_name("cpu_peak.cl").read_text()
     )
     peak = programs.kernel(queue, source, "peak")

@@ -1,5 +1,5 @@
 // Nothing but multiply-adds on registers: the speed that no matrix product on this processor can pass.
-// It follows the library's cpu_vectors.cl. CHAINS must be enough to hide the instruction's latency.
+// It follows the library's vectors.cl. CHAINS must be enough to hide the instruction's latency.
 
 KERNEL void peak(__global real *out, real factor, int steps)
 {
@@ -12,5 +12,5 @@ KERNEL void peak(__global real *out, real factor, int steps)
     vec total = 0;
     UNROLLED for (int i = 0; i < CHAINS; i++)
         total += chains[i];
-    store_reals(total, out + get_global_id(0) * WIDTH);
+    store_all(total, out + get_global_id(0) * WIDTH);
 }

@@ -13,20 +13,21 @@ from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu_resident
-from dselect.gemm.device.cpu_memory import give_back_scratch, take_scratch
 from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
 from dselect.gemm.product import Mask, Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array
+from dselect.opencl.scratch import give_back_scratch, take_scratch
 from dselect.opencl.session import DeviceArray, Session
+from dselect.opencl.source import read
 
 FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
 VECTOR_WIDTHS = (2, 4, 8, 16)
 MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More would only make the build slow.
 MOST_SCRATCH_BYTES = 2**31
 
-_FILES = ("vectors", "plan", "pack", "operands", "tile", "store", "gemm")
-_SMALL_FILES = ("vectors", "plan", "store", "small")
+_FILES = ("plan", "pack", "operands", "tile", "store", "gemm")
+_SMALL_FILES = ("plan", "store", "small")
 _FOUR_STRIDES = struct.Struct("16q")
 
 
@@ -103,10 +104,8 @@ def _join(item_bytes: int, form: str, tile_m: int, tile_n: int, width: int, epil
         STREAM=form == "cpu_stream",
         DOT=form == "cpu_dot",
     )
-    vectors, *rest = (
-        kernels.read(f"cpu_{name}.cl") for name in (_SMALL_FILES if form == "cpu_small" else _FILES)
-    )
-    return "\n".join([defines, vectors, epilogue, *rest])
+    files = (kernels.read(f"cpu_{name}.cl") for name in (_SMALL_FILES if form == "cpu_small" else _FILES))
+    return "\n".join([defines, read("dselect.opencl", "vectors.cl"), epilogue, *files])
 
 
 def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:

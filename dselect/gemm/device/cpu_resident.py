@@ -6,11 +6,11 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.device.cpu_memory import zeroed_buffer
 from dselect.gemm.residency import Resident
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, geometry
 from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.scratch import zeroed_buffer
 from dselect.opencl.session import DeviceArray, Session
 
 ITEM_ROWS = 256  # That one work-item packs.

@@ -15,13 +15,14 @@ from dselect.core.errors import DeviceError
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm import gpu_cost
 from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
-from dselect.gemm.device import cpu, cpu_memory, gpu, panels
+from dselect.gemm.device import cpu, gpu, panels
 from dselect.gemm.heuristic import get_best_config, ranked_configs
 from dselect.gemm.product import Product
 from dselect.gemm.residency import release_memory
 from dselect.gemm.tuning.winners import stored_config
 from dselect.opencl.limits import hardware
 from dselect.opencl.programs import BuildError
+from dselect.opencl.scratch import free_scratch
 from dselect.opencl.session import is_out_of_memory
 from dselect.opencl.workspace import Workspace, usable, workspace
 
@@ -182,7 +183,7 @@ def _run(
 def _free_memory(queue: cl.CommandQueue, space: Workspace) -> None:
     note("the device ran out of memory, so its cached buffers and resident operands were freed")
     space.pool.clear()
-    space.attached.pop(cpu_memory.__name__, None)
+    free_scratch(space)
     release_memory(queue)
 
 

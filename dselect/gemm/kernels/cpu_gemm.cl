@@ -11,7 +11,7 @@
 //   STREAM   for few rows, which would not repay packing b. It reads b in place.
 //   DOT      for few columns. Its vectors run along k, through a in place and a transposed copy of b.
 //
-// The launcher joins the files in this order: cpu_vectors, cpu_plan, cpu_pack, cpu_operands, cpu_tile,
+// The launcher joins the files in this order: opencl/vectors, cpu_plan, cpu_pack, cpu_operands, cpu_tile,
 // cpu_store, and this one.
 
 // Units are numbered by batch, then block of columns, block of rows, and part of k.
@@ -153,8 +153,8 @@ KERNEL void add_parts(Plan plan, __global real *scratch, __global stored *out, c
     ROLLED for (long at = 0; at < size(unit.rows) * plan.sums_row; at += WIDTH) {
         vec total = 0;
         ROLLED for (long part = 0; part < plan.split_k; part++)
-            total += load_reals(unit.sums + part * plan.unit_reals + at);
-        store_reals(total, unit.sums + at);
+            total += load_all(unit.sums + part * plan.unit_reals + at);
+        store_all(total, unit.sums + at);
     }
 
     const Result result = {out, c, alpha, beta};

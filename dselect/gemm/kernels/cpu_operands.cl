@@ -19,7 +19,7 @@ typedef stored b_element;
 #define load_b load_all
 #else
 typedef real b_element;
-#define load_b load_reals
+#define load_b load_all
 #endif
 
 // Tiles of b.

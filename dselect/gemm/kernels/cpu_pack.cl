@@ -7,7 +7,7 @@ typedef stored packed;
 #define TILE_COLUMNS WIDTH
 #else
 typedef real packed;
-#define store_packed store_reals
+#define store_packed store_all
 #define TILE_COLUMNS TILE_N
 #endif
 

@@ -43,7 +43,7 @@ INLINE void multiply_tile(const Plan *plan, const __global stored *a, long rows,
         const vec b_vector = load_all(b);
         EACH_ROW(i) tile[i] += (vec)load_one(a_rows[i] + at) * b_vector;
     }
-    EACH_ROW(i) if (i < rows) store_reals(tile[i], sums + i * sums_row);
+    EACH_ROW(i) if (i < rows) store_all(tile[i], sums + i * sums_row);
 }
 
 // Whether sums can go from registers to `out` in whole vectors. What hangs over the end of a row then lands

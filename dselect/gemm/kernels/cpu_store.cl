@@ -23,7 +23,7 @@ INLINE void store_vector(Row row, long column, int count EPILOGUE_PARAMS)
     vec z[SIDES];
     UNROLLED for (int side = 0; side < SIDES; side++) {
         // Rows of sums are padded, so this may read past `count`.
-        z[side] = row.alpha * load_reals(row.sums + side * row.sums_side + column);
+        z[side] = row.alpha * load_all(row.sums + side * row.sums_side + column);
         if (row.c) {
             const __global stored *c = row.c + side * row.c_side + column * row.c_column;
             z[side] += row.beta * load_some(c, row.c_column, count);
@@ -80,7 +80,7 @@ OUTLINE void store_zeros(const Plan *plan, const Result *result, long batch, Ran
     ROLLED for (long row = rows.begin; row < rows.end; row++) {
         __global stored *out = row_of_out(plan, result, batch, row);
         ROLLED for (long column = columns.begin; column < columns.end; column += WIDTH)
-            store_some(0, out + column, columns.end - column);
+            store_some((vec)0, out + column, columns.end - column);
     }
 }
 
@@ -108,10 +108,10 @@ OUTLINE void store_transposed(const Plan *plan, const Result *result, __global r
             __global real *corner = sums + i * sums_row + j;
             vec square[WIDTH];
             UNROLLED for (int line = 0; line < WIDTH; line++)
-                square[line] = load_reals(corner + line * sums_row);
+                square[line] = load_all(corner + line * sums_row);
             transpose(square);
             UNROLLED for (int line = 0; line < WIDTH; line++)
-                store_reals(square[line], corner + line * sums_row);
+                store_all(square[line], corner + line * sums_row);
             store(plan, result, corner, batch, take(columns.begin + j, WIDTH, columns.end),
                   take(rows.begin + i, WIDTH, rows.end) EPILOGUE_ARGS);
         }

@@ -111,11 +111,11 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
     const long rows = tile->rows, earlier_row = tile->earlier_row, sums_row = tile->sums_row;
     if (earlier) {
         EACH_ROW(i) if (i < rows) {
-            EACH_COLUMN(j) sums[i][j] += load_reals(earlier + i * earlier_row + j * WIDTH);
+            EACH_COLUMN(j) sums[i][j] += load_all(earlier + i * earlier_row + j * WIDTH);
         }
     }
     EACH_ROW(i) if (i < rows) {
-        EACH_COLUMN(j) store_reals(sums[i][j], to + i * sums_row + j * WIDTH);
+        EACH_COLUMN(j) store_all(sums[i][j], to + i * sums_row + j * WIDTH);
     }
 }
 

@@ -1,10 +1,8 @@
-// Vector types, and the loads and stores that the rest of the CPU kernel is written in.
+// Vector types, and the loads and stores that kernels for processors are written in.
 //
 // Defined by the launcher:
-//   STORAGE_BITS    16, 32 or 64: the width of an element in the user's arrays
-//   WIDTH           lanes in one vector register
-//   TILE_M, TILE_N  rows and columns of the register tile
-//   STREAM, DOT     the form (see cpu_gemm.cl); both 0 for the packed and the small form
+//   STORAGE_BITS  16, 32 or 64: the width of `stored`, the element type of the result
+//   WIDTH         lanes in one vector register
 
 #define JOIN_(left, right) left##right
 #define JOIN(left, right) JOIN_(left, right)
@@ -23,6 +21,8 @@ typedef half stored;  // only ever behind a pointer, which needs no extension
 #endif
 typedef REAL real;
 typedef JOIN(REAL, WIDTH) vec;
+typedef JOIN(uint, WIDTH) words;
+typedef ushort bfloat;  // the upper half of a float
 
 // Nothing is called across a library's edge, so it does not matter how wide vectors are passed.
 #pragma clang diagnostic ignored "-Wpsabi"
@@ -34,6 +34,7 @@ typedef JOIN(REAL, WIDTH) vec;
 #define FULL_WIDTH
 #endif
 #define INLINE static inline __attribute__((always_inline)) FULL_WIDTH
+#define OVERLOADED INLINE __attribute__((overloadable))
 // Big functions stay apart, so that each is compiled once and has the registers to itself.
 #define OUTLINE static __attribute__((noinline)) FULL_WIDTH
 // The type hint stops Intel's compiler from vectorising across work-items, of which there is one a group.
@@ -57,21 +58,29 @@ typedef JOIN(REAL, WIDTH) vec;
 // Some drivers leave vloadn as a call or split it, so vectors are read through an unaligned pointer type.
 typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
 typedef JOIN(REAL, 4) __attribute__((aligned(sizeof(real)))) unaligned_four;
+typedef JOIN(ushort, WIDTH) __attribute__((aligned(sizeof(bfloat)))) unaligned_bfloats;
 
-INLINE vec load_reals(const __global real *from) { return *(const __global unaligned_vec *)from; }
-INLINE void store_reals(vec value, __global real *to) { *(__global unaligned_vec *)to = value; }
+#define to_vec JOIN(JOIN(convert_, REAL), WIDTH)
+#define to_words JOIN(convert_uint, WIDTH)
+#define as_words JOIN(as_uint, WIDTH)
+#define as_floats JOIN(as_float, WIDTH)
 
-#if STORAGE_BITS == 16
-INLINE real load_one(const __global stored *from) { return vload_half(0, from); }
-INLINE void store_one(real value, __global stored *to) { vstore_half_rte(value, 0, to); }
-INLINE vec load_all(const __global stored *from) { return JOIN(vload_half, WIDTH)(0, from); }
-INLINE void store_all(vec value, __global stored *to) { JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to); }
-#else
-INLINE real load_one(const __global stored *from) { return *from; }
-INLINE void store_one(real value, __global stored *to) { *to = value; }
-INLINE vec load_all(const __global stored *from) { return load_reals(from); }
-INLINE void store_all(vec value, __global stored *to) { store_reals(value, to); }
-#endif
+// Whatever the type in memory, values are reals: load_one, load_all, load_some, and the same to store.
+OVERLOADED real load_one(const __global real *from) { return *from; }
+OVERLOADED vec load_all(const __global real *from) { return *(const __global unaligned_vec *)from; }
+OVERLOADED void store_one(real value, __global real *to) { *to = value; }
+OVERLOADED void store_all(vec value, __global real *to) { *(__global unaligned_vec *)to = value; }
+
+OVERLOADED real load_one(const __global half *from) { return vload_half(0, from); }
+OVERLOADED vec load_all(const __global half *from) { return to_vec(JOIN(vload_half, WIDTH)(0, from)); }
+OVERLOADED void store_one(real value, __global half *to) { vstore_half_rte(value, 0, to); }
+OVERLOADED void store_all(vec value, __global half *to) { JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to); }
+
+OVERLOADED real load_one(const __global bfloat *from) { return as_float((uint)*from << 16); }
+OVERLOADED vec load_all(const __global bfloat *from)
+{
+    return to_vec(as_floats(to_words(*(const __global unaligned_bfloats *)from) << 16));
+}
 
 typedef union {
     vec all;
@@ -79,17 +88,21 @@ typedef union {
 } Lanes;
 
 // Up to WIDTH elements that lie `stride` apart. Lanes from `count` on are zero, and are not read.
-INLINE vec load_some(const __global stored *from, long stride, long count)
-{
-    if (stride == 1 && count >= WIDTH)
-        return load_all(from);
-    Lanes lanes = {0};
-    ROLLED for (int i = 0; i < min(count, (long)WIDTH); i++)
-        lanes.lane[i] = load_one(from + i * stride);
-    return lanes.all;
-}
+#define DEFINE_LOAD_SOME(type)                                                   \
+    OVERLOADED vec load_some(const __global type *from, long stride, long count) \
+    {                                                                            \
+        if (stride == 1 && count >= WIDTH)                                       \
+            return load_all(from);                                               \
+        Lanes lanes = {0};                                                       \
+        ROLLED for (int i = 0; i < count && i < WIDTH; i++)                      \
+            lanes.lane[i] = load_one(from + i * stride);                         \
+        return lanes.all;                                                        \
+    }
+DEFINE_LOAD_SOME(real)
+DEFINE_LOAD_SOME(half)
+DEFINE_LOAD_SOME(bfloat)
 
-INLINE void store_some(vec value, __global stored *to, long count)
+OVERLOADED void store_some(vec value, __global real *to, long count)
 {
     if (count >= WIDTH) {
         store_all(value, to);
@@ -97,11 +110,22 @@ INLINE void store_some(vec value, __global stored *to, long count)
     }
     Lanes lanes = {value};
     int i = 0;
-#if STORAGE_BITS != 16 && WIDTH > 4
+#if WIDTH > 4
     ROLLED for (; i + 4 <= count; i += 4)
         *(__global unaligned_four *)(to + i) = *(unaligned_four *)(lanes.lane + i);
 #endif
     ROLLED for (; i < count; i++)
+        to[i] = lanes.lane[i];
+}
+
+OVERLOADED void store_some(vec value, __global half *to, long count)
+{
+    if (count >= WIDTH) {
+        store_all(value, to);
+        return;
+    }
+    const Lanes lanes = {value};
+    ROLLED for (int i = 0; i < count; i++)
         store_one(lanes.lane[i], to + i);
 }
 

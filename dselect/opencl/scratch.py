@@ -1,4 +1,4 @@
-"""The CPU kernel's own memory, and the scratch buffers that it uses again."""
+"""Memory for kernels that run on a processor, and the scratch buffers that they use again."""
 
 import numpy as np
 import pyopencl as cl
@@ -44,3 +44,7 @@ def give_back_scratch(space: Workspace, buffer: cl.Buffer) -> None:
     idle = space.attached.setdefault(__name__, [])
     if buffer.size * (len(idle) + 1) <= MOST_IDLE_BYTES:
         idle.append(buffer)
+
+
+def free_scratch(space: Workspace) -> None:
+    space.attached.pop(__name__, None)
