@@ -7,6 +7,8 @@ otherwise, and no callback is made while `dselect.data` holds a lock of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 from dselect.core.errors import DeviceError
@@ -17,7 +19,9 @@ class Memory(Protocol):
 
     name: str
     """That of the first resource that was seen to use it."""
-    used_bytes: int
+
+    @property
+    def used_bytes(self) -> int: ...
 
     @property
     def capacity_bytes(self) -> float: ...
@@ -115,13 +119,15 @@ class _Data(Protocol):
     ) -> CallArrays: ...
 
 
-load_data: Callable[[], _Data]
-"""Set by the package. It imports NumPy, which programs that move no arrays should not wait for."""
+@cache
+def _data() -> _Data:
+    """Loaded on first need, since programs that move no arrays should not wait for NumPy."""
+    return import_module("dselect.data.calls")
 
 
 def memory_of(space: Any, resource_name: str) -> Memory | None:
     """The contents of what a back end's `memory_space` returned."""
-    return None if space is None else load_data().memory_of(space, resource_name)
+    return None if space is None else _data().memory_of(space, resource_name)
 
 
 def has_arrays(task: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
@@ -141,4 +147,4 @@ def call_arrays(
     on_move: Callable[[MoveReport], None] | None = None,
 ) -> CallArrays:
     """`on_move` hears, on any thread, of each move made for this call, evictions included."""
-    return load_data().call_arrays(task, args, kwargs, on_move)
+    return _data().call_arrays(task, args, kwargs, on_move)
