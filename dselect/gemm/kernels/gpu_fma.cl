@@ -5,12 +5,19 @@
 #define RUNS_M (TILE_M / RUN_M)
 #define RUNS_N (TILE_N / RUN_N)
 
-typedef union { VECTOR(RUN_M) vector; real at[RUN_M]; } RunM;
-typedef union { VECTOR(RUN_N) vector; real at[RUN_N]; } RunN;
+typedef VECTOR(RUN_M) RunM;
+typedef VECTOR(RUN_N) RunN;
 
 typedef struct { RunN runs[TILE_M][RUNS_N]; } Sums;
-#define DECLARE_SUMS(sums) Sums sums = {0}
-#define SUM(sums, i, j) ((sums).runs[i][(j) / RUN_N].at[(j) % RUN_N])
+#define DECLARE_SUMS(sums) Sums sums
+#define SUM(sums, i, j) ELEMENT(RUN_N)((sums).runs[i][(j) / RUN_N], (j) % RUN_N)
+
+INLINE void clear(Sums *sums)
+{
+    UNROLL for (int i = 0; i < TILE_M; i++)
+        UNROLL for (int run = 0; run < RUNS_N; run++)
+            sums->runs[i][run] = 0;
+}
 
 // What one step multiplies.
 typedef struct {
@@ -18,21 +25,29 @@ typedef struct {
     RunN b[RUNS_N];
 } Fragments;
 
-INLINE void read_fragments(Fragments *fragments, const Tiles tiles, const int step)
+INLINE void read_fragments(Fragments *fragments, Tile a, Tile b, const int step)
 {
-    TILE_SPACE const real *a = tiles.a + first_row() + step * BLOCK_M;
-    TILE_SPACE const real *b = tiles.b + first_column() + step * BLOCK_N;
+    a += first_row() + step * BLOCK_M;
+    b += first_column() + step * BLOCK_N;
     UNROLL for (int run = 0; run < RUNS_M; run++)
-        fragments->a[run].vector = ((TILE_SPACE const VECTOR(RUN_M) *)a)[run * LANES_M];
+        fragments->a[run] = ((TILE_SPACE const RunM *)a)[run * LANES_M];
     UNROLL for (int run = 0; run < RUNS_N; run++)
-        fragments->b[run].vector = ((TILE_SPACE const VECTOR(RUN_N) *)b)[run * LANES_N];
+        fragments->b[run] = ((TILE_SPACE const RunN *)b)[run * LANES_N];
+}
+
+INLINE void copy_fragments(Fragments *to, const Fragments *from)
+{
+    UNROLL for (int run = 0; run < RUNS_M; run++)
+        to->a[run] = from->a[run];
+    UNROLL for (int run = 0; run < RUNS_N; run++)
+        to->b[run] = from->b[run];
 }
 
 INLINE void add_outer_product(Sums *sums, const Fragments *fragments)
 {
     UNROLL for (int i = 0; i < TILE_M; i++)
         UNROLL for (int run = 0; run < RUNS_N; run++)
-            sums->runs[i][run].vector += fragments->a[i / RUN_M].at[i % RUN_M] * fragments->b[run].vector;
+            sums->runs[i][run] += ELEMENT(RUN_M)(fragments->a[i / RUN_M], i % RUN_M) * fragments->b[run];
 }
 
 #if defined(__AMDGCN__) && __clang_major__ >= 16
@@ -47,10 +62,10 @@ INLINE void multiply(Sums *sums, const Fragments *fragments)
     UNROLL for (int i = 0; i < TILE_M; i++)
 #if defined(__GFX9__)  // CDNA's packed multiply-add needs sums in adjacent registers,
         UNROLL for (int run = 0; run < RUNS_N; run++)
-            __asm__ volatile("" : "+v"(sums->runs[i][run].vector));
+            __asm__ volatile("" : "+v"(sums->runs[i][run]));
 #else                  // and RDNA's dual issue needs the freedom to place each one.
         UNROLL for (int j = 0; j < TILE_N; j++)
-            __asm__ volatile("" : "+v"(SUM(*sums, i, j)));
+            __asm__ volatile("" : "+v"(((real *)sums->runs[i])[j]));
 #endif
     __builtin_amdgcn_sched_barrier(0);
 }

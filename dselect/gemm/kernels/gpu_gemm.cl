@@ -1,5 +1,7 @@
 // The GEMM kernel. A work-group computes one block of the product from packed operands (gpu_pack.cl),
 // a k-tile at a time, in one of three ways: through two local buffers, through one, or through none.
+//
+// No struct is ever assigned or passed whole. Mesa 25.0 keeps such a struct in memory, and loses writes to it.
 
 // The k-tiles that this group multiplies. Listing them lets it pass over the dead blocks of a mask.
 typedef struct {
@@ -36,16 +38,16 @@ typedef struct { Chunk a[SHARE(A_CHUNKS)], b[SHARE(B_CHUNKS)]; } Prefetched;
         if ((i + 1) * THREADS <= (chunks) || i * THREADS + thread < (chunks))
 
 // Past the end it gives the last k-tile again, which keeps the hot loop free of branches.
-INLINE int k_tile_of(const Work work, const int tile)
+INLINE int k_tile_of(const Work *work, const int tile)
 {
-    return work.k_tiles[min(tile, work.count - 1)];
+    return work->k_tiles[min(tile, work->count - 1)];
 }
 
-INLINE void fetch(Prefetched *prefetched, const Work work, const long k_tile)
+INLINE void fetch(Prefetched *prefetched, const Work *work, const long k_tile)
 {
     const uint thread = get_local_id(0);
-    __global const Chunk *a = (__global const Chunk *)(work.a + k_tile * A_TILE) + thread;
-    __global const Chunk *b = (__global const Chunk *)(work.b + k_tile * B_TILE) + thread;
+    __global const Chunk *a = (__global const Chunk *)(work->a + k_tile * A_TILE) + thread;
+    __global const Chunk *b = (__global const Chunk *)(work->b + k_tile * B_TILE) + thread;
     FOR_MY_CHUNKS(i, A_CHUNKS) prefetched->a[i] = a[i * THREADS];
     FOR_MY_CHUNKS(i, B_CHUNKS) prefetched->b[i] = b[i * THREADS];
 }
@@ -57,7 +59,7 @@ INLINE void stash(__local Buffer *buffer, const Prefetched *prefetched)
     FOR_MY_CHUNKS(i, B_CHUNKS) buffer->b[i * THREADS + thread] = prefetched->b[i];
 }
 
-#define TILES_IN(buffer) ((Tiles){(__local const real *)(buffer)->a, (__local const real *)(buffer)->b})
+#define TILES_IN(buffer) (__local const real *)(buffer)->a, (__local const real *)(buffer)->b
 
 #endif
 
@@ -68,30 +70,32 @@ INLINE void stash(__local Buffer *buffer, const Prefetched *prefetched)
 // While tile t is multiplied out of one buffer, tile t + 1 waits in the other, and tile t + 2 is on its way
 // from global memory. While one step is multiplied, the next step's fragments are on their way too.
 
+// Multiplies `fragments`, and replaces them with those of a step in `buffer`.
+INLINE void multiply_and_read(Sums *sums, Fragments *fragments, __local const Buffer *buffer, const int step)
+{
+    Fragments next;
+    read_fragments(&next, TILES_IN(buffer), step);
+    multiply(sums, fragments);
+    copy_fragments(fragments, &next);
+}
+
 // All steps of a tile but the last, whose fragments are left in `fragments`.
 INLINE void start_tile(Sums *sums, Fragments *fragments, __local const Buffer *buffer)
 {
-    UNROLL_STEPS for (int step = 1; step < STEPS; step++) {
-        Fragments next;
-        read_fragments(&next, TILES_IN(buffer), step);
-        multiply(sums, fragments);
-        *fragments = next;
-    }
+    UNROLL_STEPS for (int step = 1; step < STEPS; step++)
+        multiply_and_read(sums, fragments, buffer, step);
 }
 
 // The last step of a tile, which overlaps the first read of the next one.
 INLINE void finish_tile(Sums *sums, Fragments *fragments, __local const Buffer *next_buffer)
 {
-    Fragments next;
-    read_fragments(&next, TILES_IN(next_buffer), 0);
-    multiply(sums, fragments);
-    *fragments = next;
+    multiply_and_read(sums, fragments, next_buffer, 0);
 }
 
 // One tile of the hot loop. Its only barrier does two jobs: every thread has read all that it needs of
 // `buffer`, which can be overwritten, and what was written to `other` a tile ago can be read.
 INLINE void advance(Sums *sums, Fragments *fragments, Prefetched *prefetched,
-                    __local Buffer *buffer, __local const Buffer *other, const Work work, const int tile)
+                    __local Buffer *buffer, __local const Buffer *other, const Work *work, const int tile)
 {
     const int k_tile = k_tile_of(work, tile + 3);  // Early, so that the fetch need not wait for it.
     start_tile(sums, fragments, buffer);
@@ -102,7 +106,7 @@ INLINE void advance(Sums *sums, Fragments *fragments, Prefetched *prefetched,
     interleave_instructions();
 }
 
-INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
+INLINE void accumulate(Sums *sums, const Work *work, __local Buffer *buffers)
 {
     __local Buffer *ping = buffers, *pong = buffers + 1;
     Prefetched prefetched;
@@ -118,17 +122,17 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
 
     // Two tiles a turn, so that every local address is a constant offset.
     int tile = 0;
-    _Pragma("unroll 1") for (; tile + 3 < work.count; tile += 2) {
+    _Pragma("unroll 1") for (; tile + 3 < work->count; tile += 2) {
         advance(sums, &fragments, &prefetched, ping, pong, work, tile);
         advance(sums, &fragments, &prefetched, pong, ping, work, tile + 1);
     }
 
     // The tail has two or three tiles (or the only one), and nothing more to fetch: two are in the
     // buffers, and the third moves in from registers once the first is done.
-    _Pragma("unroll 1") for (; tile < work.count; tile++) {
+    _Pragma("unroll 1") for (; tile < work->count; tile++) {
         start_tile(sums, &fragments, buffers + tile % 2);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (tile + 2 < work.count)
+        if (tile + 2 < work->count)
             stash(buffers + tile % 2, &prefetched);
         finish_tile(sums, &fragments, buffers + (tile + 1) % 2);
     }
@@ -136,11 +140,11 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffers)
 
 #else
 
-INLINE void multiply_tiles(Sums *sums, const Tiles tiles)
+INLINE void multiply_tiles(Sums *sums, Tile a, Tile b)
 {
     UNROLL_STEPS for (int step = 0; step < STEPS; step++) {
         Fragments fragments;
-        read_fragments(&fragments, tiles, step);
+        read_fragments(&fragments, a, b, step);
         multiply(sums, &fragments);
     }
 }
@@ -149,11 +153,11 @@ INLINE void multiply_tiles(Sums *sums, const Tiles tiles)
 
 // ---- The single-buffer form: half the local memory, for a second barrier ----
 
-INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffer)
+INLINE void accumulate(Sums *sums, const Work *work, __local Buffer *buffer)
 {
     Prefetched prefetched;
     fetch(&prefetched, work, k_tile_of(work, 0));
-    _Pragma("unroll 1") for (int tile = 0; tile < work.count; tile++) {
+    _Pragma("unroll 1") for (int tile = 0; tile < work->count; tile++) {
         stash(buffer, &prefetched);
         barrier(CLK_LOCAL_MEM_FENCE);
         fetch(&prefetched, work, k_tile_of(work, tile + 1));
@@ -166,12 +170,11 @@ INLINE void accumulate(Sums *sums, const Work work, __local Buffer *buffer)
 
 // ---- The direct form: for devices whose local memory is no faster than their cache ----
 
-INLINE void accumulate(Sums *sums, const Work work)
+INLINE void accumulate(Sums *sums, const Work *work)
 {
-    _Pragma("unroll 1") for (int tile = 0; tile < work.count; tile++) {
-        const long k_tile = work.k_tiles[tile];
-        const Tiles tiles = {work.a + k_tile * A_TILE, work.b + k_tile * B_TILE};
-        multiply_tiles(sums, tiles);
+    _Pragma("unroll 1") for (int tile = 0; tile < work->count; tile++) {
+        const long k_tile = work->k_tiles[tile];
+        multiply_tiles(sums, work->a + k_tile * A_TILE, work->b + k_tile * B_TILE);
     }
 }
 
@@ -205,12 +208,13 @@ void gemm(__global const real *restrict a, const long a_offset, const long a_bat
     };
 
     DECLARE_SUMS(sums);
+    clear(&sums);
 #if STAGES
     __local Buffer buffers[STAGES];
     if (work.count > 0)
-        accumulate(&sums, work, buffers);
+        accumulate(&sums, &work, buffers);
 #else
-    accumulate(&sums, work);
+    accumulate(&sums, &work);
 #endif
 
     const Output output = OUTPUT_FROM_PARAMS;

@@ -19,13 +19,20 @@
 #define SQUARES_N TILE_N
 #define STEPS 1  // A lane's share of a k-tile is small, so one set of registers takes all of it.
 
-typedef union { float16 vector; float at[16]; } Square;
+typedef float16 Square;
 
 typedef struct {
     Square squares[SQUARES_M][SQUARES_N];
     __local float2 *exchange;  // For the stand-in.
 } Sums;
-#define SUM(sums, i, j) ((sums).squares[(i) / 16][j].at[(i) % 16])
+#define SUM(sums, i, j) element16((sums).squares[(i) / 16][j], (i) % 16)
+
+INLINE void clear(Sums *sums)
+{
+    UNROLL for (int i = 0; i < SQUARES_M; i++)
+        UNROLL for (int j = 0; j < SQUARES_N; j++)
+            sums->squares[i][j] = 0;
+}
 
 typedef struct {
     float a[BLOCK_K / 2][SQUARES_M], b[BLOCK_K / 2][SQUARES_N];
@@ -41,11 +48,11 @@ typedef struct {
 
 #if HAS_MFMA
 
-#define DECLARE_SUMS(sums) Sums sums = {0}
+#define DECLARE_SUMS(sums) Sums sums
 
 INLINE void mfma(Square *d, const float a, const float b, __local float2 *unused)
 {
-    d->vector = __builtin_amdgcn_mfma_f32_32x32x2f32(a, b, d->vector, 0, 0, 0);
+    *d = __builtin_amdgcn_mfma_f32_32x32x2f32(a, b, *d, 0, 0, 0);
 }
 
 // The classes of instruction that LLVM's scheduling barriers know.
@@ -70,7 +77,7 @@ INLINE void interleave_instructions(void)
 
 #else
 
-#define DECLARE_SUMS(sums) __local float2 exchange[THREADS]; Sums sums = {.exchange = exchange}
+#define DECLARE_SUMS(sums) __local float2 exchange[THREADS]; Sums sums; sums.exchange = exchange
 
 // The instruction as defined above, with no use of gpu_tiles.cl. Lanes meet in local memory.
 INLINE void mfma(Square *d, const float a, const float b, __local float2 *exchange)
@@ -79,10 +86,12 @@ INLINE void mfma(Square *d, const float a, const float b, __local float2 *exchan
     exchange[thread] = (float2)(a, b);
     barrier(CLK_LOCAL_MEM_FENCE);
     __local const float2 *wave = exchange + thread - lane;
+    float products[16];
     UNROLL for (int r = 0; r < 16; r++) {
         const uint i = 8 * (r / 4) + 4 * (lane / 32) + r % 4, j = lane % 32;
-        d->at[r] += wave[i].x * wave[j].y + wave[32 + i].x * wave[32 + j].y;
+        products[r] = wave[i].x * wave[j].y + wave[32 + i].x * wave[32 + j].y;
     }
+    *d += vload16(0, products);
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
@@ -90,16 +99,26 @@ INLINE void mfma(Square *d, const float a, const float b, __local float2 *exchan
 
 #endif
 
-INLINE void read_fragments(Fragments *fragments, const Tiles tiles, const int step)
+INLINE void read_fragments(Fragments *fragments, Tile a, Tile b, const int step)
 {
     const uint wave = (uint)get_local_id(0) / 64, lane = (uint)get_local_id(0) % 64;
-    __local const float *a = tiles.a + lane / 32 * BLOCK_M + wave / WAVES_N * SQUARES_M * 32 + lane % 32;
-    __local const float *b = tiles.b + lane / 32 * BLOCK_N + wave % WAVES_N * SQUARES_N * 32 + lane % 32;
+    a += lane / 32 * BLOCK_M + wave / WAVES_N * SQUARES_M * 32 + lane % 32;
+    b += lane / 32 * BLOCK_N + wave % WAVES_N * SQUARES_N * 32 + lane % 32;
     UNROLL for (int pair = 0; pair < BLOCK_K / 2; pair++) {
         UNROLL for (int i = 0; i < SQUARES_M; i++)
             fragments->a[pair][i] = a[2 * pair * BLOCK_M + 32 * i];
         UNROLL for (int j = 0; j < SQUARES_N; j++)
             fragments->b[pair][j] = b[2 * pair * BLOCK_N + 32 * j];
+    }
+}
+
+INLINE void copy_fragments(Fragments *to, const Fragments *from)
+{
+    UNROLL for (int pair = 0; pair < BLOCK_K / 2; pair++) {
+        UNROLL for (int i = 0; i < SQUARES_M; i++)
+            to->a[pair][i] = from->a[pair][i];
+        UNROLL for (int j = 0; j < SQUARES_N; j++)
+            to->b[pair][j] = from->b[pair][j];
     }
 }
 

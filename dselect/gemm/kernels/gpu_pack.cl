@@ -31,7 +31,7 @@ void pack(__global const storage *restrict operand, const long offset,
 
     const uint end_k = min(first_k + PATCH, padded_depth);
     for (uint k = first_k + thread / PATCH; k < end_k; k += PACK_THREADS / PATCH) {
-        const bool wanted = line < lines && k < depth && is_live(mask, line, k);
+        const bool wanted = line < lines && k < depth && is_live(&mask, line, k);
         packed[to + (long)k * block] = wanted ? LOAD(operand, from + k * k_stride) : 0;
     }
 }

@@ -32,7 +32,7 @@ INLINE void store_result(const Output *out, const real sum, const real partner,
     if (row >= out->rows || column >= out->columns)
         return;
     real result = 0;
-    if (is_live(out->mask, row, column)) {
+    if (is_live(&out->mask, row, column)) {
         const real z = scaled(out, sum, batch, row, column);
         const real z2 = GATED ? scaled(out, partner, batch, row, column + out->columns) : z;
         result = epilogue(z, z2, batch, row, column, 1 EPILOGUE_ARGS);

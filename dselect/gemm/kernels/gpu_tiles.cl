@@ -33,6 +33,14 @@ typedef JOIN(REAL, 4) real4;
 typedef JOIN(REAL, 8) real8;
 typedef JOIN(REAL, 16) real16;
 
+// Element i of such a vector. OpenCL C cannot subscript one, and a union would push it out of registers on Mesa.
+#define ELEMENT(width) JOIN(element, width)
+INLINE real element1(const real1 v, const int i) { return v; }
+INLINE real element2(const real2 v, const int i) { return i < 1 ? v.lo : v.hi; }
+INLINE real element4(const real4 v, const int i) { return element2(i < 2 ? v.lo : v.hi, i % 2); }
+INLINE real element8(const real8 v, const int i) { return element4(i < 4 ? v.lo : v.hi, i % 4); }
+INLINE real element16(const real16 v, const int i) { return element8(i < 8 ? v.lo : v.hi, i % 8); }
+
 // Where the multiplication reads its tiles from.
 #if STAGES
 #define TILE_SPACE __local
@@ -40,10 +48,8 @@ typedef JOIN(REAL, 16) real16;
 #define TILE_SPACE __global
 #endif
 
-// One k-tile of each operand: BLOCK_K x BLOCK_M of a, and BLOCK_K x BLOCK_N of b.
-typedef struct {
-    TILE_SPACE const real *a, *b;
-} Tiles;
+// One k-tile of an operand: BLOCK_K x BLOCK_M of a, or BLOCK_K x BLOCK_N of b.
+typedef TILE_SPACE const real *Tile;
 
 // The first row and column of this thread, within the block.
 INLINE uint first_row(void)

@@ -28,7 +28,7 @@ typedef struct {
     uint block, columns;
 } Mask;
 
-INLINE bool is_live(const Mask mask, const uint row, const uint column)
+INLINE bool is_live(const Mask *mask, const uint row, const uint column)
 {
-    return !mask.live || mask.live[(ulong)(row / mask.block) * mask.columns + column / mask.block];
+    return !mask->live || mask->live[(ulong)(row / mask->block) * mask->columns + column / mask->block];
 }
