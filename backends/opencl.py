@@ -14,6 +14,7 @@ from dselect.core.backend import HOST_PROCESSOR, BackendBase
 from dselect.core.interrupts import shielded
 from dselect.core.job import Job
 from dselect.core.selection import Report
+from dselect.opencl.space import OpenCLSpace, space_of
 
 # These are run-time errors to PyOpenCL, but it is the program that is wrong.
 _PROGRAM_ERRORS = frozenset(
@@ -55,6 +56,9 @@ class OpenCLBackend(BackendBase):
         device = resource.device
         is_host = device.type & cl.device_type.CPU and not _is_sub_device(device)
         return HOST_PROCESSOR if is_host else device.int_ptr
+
+    def memory_space(self, resource: cl.CommandQueue) -> OpenCLSpace:
+        return space_of(resource)
 
     def is_fault(self, error: BaseException) -> bool:
         if isinstance(error, cl.RuntimeError | cl.MemoryError):

@@ -1,5 +1,8 @@
 """Decide at run time which device runs each piece of work."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from dselect.backends.discovery import discover
 from dselect.core.backend import BackendBase
 from dselect.core.context import current_resource
@@ -16,6 +19,19 @@ from dselect.policies import (
     RoundRobinPolicy,
 )
 from dselect.tracing import Trace
+
+if TYPE_CHECKING:
+    from dselect.data import MemorySpace as MemorySpace
+    from dselect.data import Resident as Resident
+    from dselect.data import resident as resident
+else:
+
+    def __getattr__(name: str) -> object:
+        """The names that need NumPy, which takes longer to import than all the rest."""
+        if name not in ("MemorySpace", "Resident", "resident"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("dselect.data"), name)
+
 
 __all__ = [
     "DEFERRED",

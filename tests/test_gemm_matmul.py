@@ -1,11 +1,9 @@
 """matmul without a policy, and resident operands."""
 
-import gc
 import os
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
@@ -16,7 +14,7 @@ import pytest
 
 import dselect as ds
 from dselect.core.selection import Outcome
-from dselect.gemm import gemm, matmul, residency, resident
+from dselect.gemm import gemm, matmul, resident
 from dselect.gemm.default import leases, route
 from dselect.gemm.default import policy as default
 
@@ -213,40 +211,3 @@ def test_the_scheduler_sees_the_transfer_that_a_resident_saves(queue):
     assert kept.missing_bytes(queue) == LARGE.nbytes
     gemm.run(queue, LARGE, kept)
     assert kept.missing_bytes(queue) == 0
-
-
-class Buffer:
-    pass
-
-
-class Device:
-    global_mem_size = 600  # of which residents may take half
-
-
-def test_the_least_recently_used_copy_makes_room():
-    queue, other = (SimpleNamespace(context=None, device=Device()) for _ in range(2))
-    residents, made = [resident(np.zeros(100, "i1")) for _ in range(4)], []
-
-    def use(index, queue=queue):
-        residents[index].on_device(queue, "packed", lambda: (made.append(index), 100))
-
-    for index in 0, 1, 2, 0:
-        use(index)
-    use(1, other)
-    use(3)
-    assert made == [0, 1, 2, 1, 3]
-    assert [each.missing_bytes(queue) for each in residents] == [0, 100, 0, 0]
-    assert residency.release_memory(queue)
-    assert [each.missing_bytes(queue) for each in residents] == [100] * 4
-    assert residents[1].missing_bytes(other) == 0
-
-
-def test_copies_go_with_their_resident():
-    kept = resident(np.zeros(4))
-    buffer = weakref.ref(
-        kept.on_device(SimpleNamespace(context=None, device=Device()), 0, lambda: (Buffer(), 1))
-    )
-    assert buffer() is not None
-    del kept
-    gc.collect()
-    assert buffer() is None

@@ -112,7 +112,8 @@ PUBLIC = {
     },
     "dselect.testing": {
         "SimulatedDevice": "(name, seconds, *, concurrency=1, silicon=None, identity=None, "
-        "transfer_seconds=0.0)",
+        "transfer_seconds=0.0, memory=None)",
+        "SimulatedMemory": "(bytes_per_second, latency_seconds=0, capacity_bytes=None)",
         "Simulator": "(devices, *, noise=0.0, seed=0)",
         "Simulator.advance": "(self, seconds)",
         "Simulator.drain": "(self)",

@@ -69,6 +69,10 @@ class BackendBase(ABC):
         """
         return self.concurrency(resource) if self.claims_jobs else None
 
+    def memory_space(self, resource: Any) -> Any:
+        """The `MemorySpace` of a resource that has memory of its own. `None` is the host's."""
+        return None
+
     claims_jobs = False
     """Whether tasks wait in this process until the back end calls `job.execute()`."""
 

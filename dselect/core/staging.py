@@ -17,8 +17,9 @@ from dselect.core.errors import DeviceError
 class Memory(Protocol):
     """One memory space with its contents. Resources that share a space have the same object."""
 
-    name: str
-    """That of the first resource that was seen to use it."""
+    @property
+    def name(self) -> str:
+        """That of the first resource that was seen to use it."""
 
     @property
     def used_bytes(self) -> int: ...
@@ -83,15 +84,20 @@ class CallArrays(Protocol):
         """Start those moves, as the links and the room allow, in place of any earlier prefetch."""
 
     def bring(
-        self, memory: Memory | None, then: Callable[[BaseException | None], None], *, can_wait: bool = True
+        self,
+        memory: Memory | None,
+        resource: Any,
+        then: Callable[[BaseException | None], None],
+        *,
+        can_wait: bool = True,
     ) -> bool:
-        """Get the arrays there and hold them. Not under a policy's lock.
+        """Get the arrays there, for the adapted `resource`, and hold them. Not under a policy's lock.
 
         True if they are there now. Otherwise `then(error)` is called once, from any thread, unless `release`
         comes first. Without `can_wait` it overfills the memory rather than wait for other tasks to end.
         """
 
-    def bring_now(self, memory: Memory | None) -> None:
+    def bring_now(self, memory: Memory | None, resource: Any) -> None:
         """The same in this thread, outside any policy."""
 
     def keep(self, result: Any, resource_name: str) -> Any:
@@ -108,7 +114,7 @@ class ResidentBase:
 
 
 class _Data(Protocol):
-    def memory_of(self, space: Any, name: str) -> Memory: ...
+    def memory_of(self, space: Any, resource_name: str) -> Memory: ...
 
     def call_arrays(
         self,

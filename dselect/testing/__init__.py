@@ -2,6 +2,7 @@
 
 from dselect.testing.conformance_backend import check_backend
 from dselect.testing.conformance_policy import check_policy
+from dselect.testing.simulated_memory import SimulatedMemory
 from dselect.testing.simulation import SimulatedDevice, Simulator
 
-__all__ = ["SimulatedDevice", "Simulator", "check_backend", "check_policy"]
+__all__ = ["SimulatedDevice", "SimulatedMemory", "Simulator", "check_backend", "check_policy"]

@@ -19,6 +19,7 @@ from dselect.core.backend import BackendBase
 from dselect.core.job import Job
 from dselect.core.policy import PolicyBase, Runnable
 from dselect.core.submission import Submission
+from dselect.testing.simulated_memory import SimulatedMemory
 
 # A waiting `submit` looks again on a timer. Here it does so at doubling gaps between these.
 _FIRST_NAP_SECONDS = 0.002
@@ -40,6 +41,7 @@ class SimulatedDevice:
             such devices busy when it starts.
         identity: Its model and driver, for the tuning store. By default its name.
         transfer_seconds: Like `seconds`, for the time that it takes to get a task there.
+        memory: Its own memory, which other devices may share. By default it works in the host's.
     """
 
     name: str
@@ -49,6 +51,7 @@ class SimulatedDevice:
     silicon: Hashable = None
     identity: str | None = None
     transfer_seconds: Duration = 0.0
+    memory: SimulatedMemory | None = None
 
 
 class Simulator(BackendBase):
@@ -75,17 +78,20 @@ class Simulator(BackendBase):
         self._seconds = 0.0
         self._queued: defaultdict[SimulatedDevice, deque[Job]] = defaultdict(deque)
         self._running: defaultdict[SimulatedDevice, int] = defaultdict(int)
-        self._endings: list[tuple[float, int, SimulatedDevice, Callable[[], None]]] = []
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
+        for device in devices:
+            if isinstance(device.memory, SimulatedMemory):
+                device.memory.clock = self
         _simulators.add(self)
 
     def place(self, policy: PolicyBase, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """Like `policy.submit`, but it moves the clock while the policy refuses."""
         nap = _FIRST_NAP_SECONDS
         while (submission := policy.try_submit(task, *args, **kwargs)) is None:
-            if self._endings and self._endings[0][0] <= self._seconds + nap:
+            if self._events and self._events[0][0] <= self._seconds + nap:
                 self.step()
-            elif nap < _LONGEST_NAP_SECONDS or (self._endings and self._endings[0][0] < math.inf):
+            elif nap < _LONGEST_NAP_SECONDS or (self._events and self._events[0][0] < math.inf):
                 self.advance(nap)
                 nap *= 2
             else:
@@ -93,30 +99,31 @@ class Simulator(BackendBase):
         return submission
 
     def step(self) -> bool:
-        """Move the clock to the next end of a task. False if none will end."""
-        if not self._endings or self._endings[0][0] == math.inf:
+        """Move the clock to the next end of a task or a move. False if none will end."""
+        if not self._events or self._events[0][0] == math.inf:
             return False
-        self._seconds, _, device, end = heapq.heappop(self._endings)
-        self._running[device] -= 1
-        end()
-        self._start_queued(device)
+        self._seconds, _, action = heapq.heappop(self._events)
+        action()
         return True
+
+    def call_after(self, seconds: float, action: Callable[[], None]) -> None:
+        """Make `action` one of the steps, that far ahead."""
+        heapq.heappush(self._events, (self._seconds + seconds, next(self._order), action))
 
     def advance(self, seconds: float) -> None:
         """Move the clock on by `seconds`."""
         if not 0 <= seconds < math.inf:
             raise ValueError(f"the clock can only advance by a finite time from 0, not {seconds!r}")
         target = self._seconds + seconds
-        while self._endings and self._endings[0][0] <= target:
+        while self._events and self._events[0][0] <= target:
             self.step()
         self._seconds = target
 
     def drain(self) -> None:
         """Move the clock until every task has ended. Those that stalled for good then fail."""
-        while self._endings:
+        while self._events:
             if not self.step():
-                _, order, device, end = self._endings[0]
-                self._endings[0] = self._seconds, order, device, end
+                self._events[0] = self._seconds, *self._events[0][1:]
 
     def __enter__(self) -> Self:
         return self
@@ -136,6 +143,12 @@ class Simulator(BackendBase):
     def concurrency(self, resource: SimulatedDevice) -> int:
         return resource.concurrency
 
+    def handover_limit(self, resource: SimulatedDevice) -> int:
+        return resource.concurrency
+
+    def memory_space(self, resource: SimulatedDevice) -> SimulatedMemory | None:
+        return resource.memory
+
     def identity(self, resource: SimulatedDevice) -> str:
         return resource.identity or resource.name
 
@@ -152,7 +165,12 @@ class Simulator(BackendBase):
         while self._queued[device] and self._running[device] < device.concurrency:
             self._running[device] += 1
             seconds, end = self._run(device, self._queued[device].popleft())
-            heapq.heappush(self._endings, (self._seconds + seconds, next(self._order), device, end))
+            self.call_after(seconds, partial(self._end, device, end))
+
+    def _end(self, device: SimulatedDevice, end: Callable[[], None]) -> None:
+        self._running[device] -= 1
+        end()
+        self._start_queued(device)
 
     def _run(self, device: SimulatedDevice, job: Job) -> tuple[float, Callable[[], None]]:
         """Run the job's code now. Returns how long the device is busy, and how the job then ends."""

@@ -1,0 +1,42 @@
+"""Finding the memory space that holds a device's own array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from dselect.data.space import MemorySpace, live_spaces
+
+finders: dict[str, Callable[[Any], MemorySpace | None]] = {
+    "pyopencl": lambda value: import_module("dselect.opencl.space").space_holding(value),
+}
+"""For libraries whose arrays may exist before their space does, by the top-level module of their type."""
+
+_HOST_ARRAY = np.empty(0)
+
+
+def space_holding(value: Any, likely: MemorySpace | None = None) -> MemorySpace | None:
+    """The space of a device's own array, or `None` for any other value. `likely` is asked first."""
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return None
+    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
+        return None
+    if likely is not None and _owns(likely, value):
+        return likely
+    for base in type(value).__mro__:
+        if finder := finders.get(base.__module__.partition(".")[0]):
+            return finder(value)
+    spaces = [space for reference in live_spaces.valuerefs() if (space := reference()) is not None]
+    return next((space for space in reversed(spaces) if _owns(space, value)), None)
+
+
+def is_device_array(value: Any) -> bool:
+    return space_holding(value) is not None
+
+
+def _owns(space: MemorySpace, value: Any) -> bool:
+    # A simulated memory's arrays are NumPy's, which as arguments are always the host's.
+    return space.holds(value) and not (isinstance(value, np.ndarray) and space.holds(_HOST_ARRAY))

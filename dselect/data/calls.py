@@ -1,0 +1,319 @@
+"""One call's arrays: what a placement would move, bringing them, and keeping the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dselect.core.staging import Move
+from dselect.data import mover
+from dselect.data.adoption import space_holding
+from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
+from dselect.data.residents import Resident
+from dselect.data.space import Array
+
+__all__ = ["call_arrays", "memory_of"]
+
+Arrival = Callable[[BaseException | None], None]
+
+MOST_REMEMBERED_TASKS = 4096
+
+_last_sizes: dict[str, tuple[int, int]] = {}
+"""The bytes that each task last took and returned, by its name, to leave room for its next result."""
+
+
+def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None) -> Any:
+    return (StagedCall if task.staged else UnstagedCall)(task.name, args, kwargs, on_move)
+
+
+class UnstagedCall:
+    """A call that gets its residents as they are, and moves them itself if it needs to."""
+
+    result_bytes = 0
+
+    def __init__(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None
+    ) -> None:
+        self.name = name
+        self.args = self._given_args = args
+        self.kwargs = self._given_kwargs = kwargs
+        self.on_move = on_move
+        self._held: list[Copy] = []
+        self._residents: dict[int, Resident] = {}
+        """By the `id` of the argument that each stands for."""
+        for value in (*args, *kwargs.values()):
+            if id(value) not in self._residents and (found := self._resident_for(value)) is not None:
+                self._residents[id(value)] = found
+
+    def refusal(self, memory: Memory | None) -> str | None:
+        return None
+
+    def moves(self, memory: Memory | None) -> list[Move]:
+        return [move for array in self._missing(memory) for move in _route(array, memory)]
+
+    def missing_bytes(self, memory: Memory | None) -> int:
+        return sum(array.nbytes for array in self._missing(memory))
+
+    def prefetch(self, memory: Memory | None) -> None:
+        """Only the task knows in which layout it wants them."""
+
+    def bring(self, memory: Memory | None, resource: Any, then: Arrival, *, can_wait: bool = True) -> bool:
+        return True
+
+    def bring_now(self, memory: Memory | None, resource: Any) -> None:
+        pass
+
+    def keep(self, result: Any, resource_name: str) -> Any:
+        self.result_bytes = result.nbytes if isinstance(result, Resident) else 0
+        return result
+
+    def hold(self, copy: Copy) -> None:
+        """Keep a copy that the running task has asked for from being evicted."""
+        if self not in copy.holders:
+            copy.holders.add(self)
+            self._held.append(copy)
+
+    def release(self) -> None:
+        held, self._held = self._held, []
+        for copy in held:
+            copy.holders.discard(self)
+        for memory in {copy.memory for copy in held}:
+            mover.tidy(memory, self.on_move)
+
+    def _resident_for(self, value: Any) -> Resident | None:
+        return value if isinstance(value, Resident) else None
+
+    def _missing(self, memory: Memory | None) -> Iterator[Copies]:
+        for each in self._residents.values():
+            array = each.copies
+            if array.is_in(memory) or (memory is not None and each.has_form_in(memory)):
+                continue
+            # Packing the user's weights is a cost of their first use, even where nothing is copied.
+            if not (array.origin and array.is_in(_own(memory))):
+                yield array
+
+
+class StagedCall(UnstagedCall):
+    """A call whose arrays are brought to its resource, and whose results stay there."""
+
+    def __init__(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None
+    ) -> None:
+        self._lent: list[Array] = []
+        """The caller's own arrays, which may change once the call has ended."""
+        super().__init__(name, args, kwargs, on_move)
+        self._arrays = {each.copies: None for each in self._residents.values()}
+        self._nbytes = sum(array.nbytes for array in self._arrays)
+        self._memory: Memory | None = None
+        self._reservation: Reservation | None = None
+
+    def refusal(self, memory: Memory | None) -> str | None:
+        if memory is None:
+            return None
+        for array in self._arrays:
+            if reason := memory.space.array_refusal(array.dtype, array.nbytes):
+                return reason
+        if self._nbytes > memory.capacity_bytes and not memory.space.shares_host_memory:
+            return (
+                f"has room for {memory.capacity_bytes:.0f} bytes, and the arguments take {self._nbytes} "
+                "(split the work into smaller tasks)"
+            )
+        return None
+
+    def moves(self, memory: Memory | None) -> list[Move]:
+        return super().moves(_own(memory))
+
+    def prefetch(self, memory: Memory | None) -> None:
+        earlier = self._reservation
+        if earlier is None or (earlier.is_prefetch and earlier.memory is not _own(memory)):
+            self._reservation = self._new_reservation(memory)
+            self._reservation.is_prefetch = True
+            mover.reserve(self._reservation, earlier)
+
+    def bring(self, memory: Memory | None, resource: Any, then: Arrival, *, can_wait: bool = True) -> bool:
+        reservation = self._new_reservation(memory)
+        reservation.can_wait, reservation.then = (
+            can_wait,
+            partial(self._arrived, reservation, memory, resource, then),
+        )
+        earlier, self._reservation = self._reservation, reservation
+        if not mover.reserve(reservation, earlier):
+            return False
+        if (error := self._try_substitute(reservation, memory, resource)) is not None:
+            then(error)
+        return error is None
+
+    def bring_now(self, memory: Memory | None, resource: Any) -> None:
+        reservation = self._new_reservation(memory)
+        earlier, self._reservation = self._reservation, reservation
+        mover.reserve_now(reservation, earlier)
+        if (error := self._try_substitute(reservation, memory, resource)) is not None:
+            raise error
+
+    def keep(self, result: Any, resource_name: str) -> Any:
+        origin = f"task {self.name!r} on {resource_name!r}"
+        items = result if isinstance(result, tuple) else (result,)
+        # An argument that is handed back, or an array that is returned twice, must not be counted twice.
+        given = zip(
+            (*self.args, *self.kwargs.values()),
+            (*self._given_args, *self._given_kwargs.values()),
+            strict=True,
+        )
+        kept = {id(value): argument for value, argument in given if isinstance(argument, Resident)}
+        for item in items:
+            if id(item) not in kept:
+                kept[id(item)] = self._kept(item, origin)
+        results = [kept[id(item)] for item in items]
+        self.result_bytes = sum(each.nbytes for each in results if isinstance(each, Resident))
+        if len(_last_sizes) >= MOST_REMEMBERED_TASKS:
+            _last_sizes.clear()
+        _last_sizes[self.name] = self._nbytes, self.result_bytes
+        if not isinstance(result, tuple):
+            return results[0]
+        if all(new is old for new, old in zip(results, items, strict=True)):
+            return result
+        return getattr(type(result), "_make", tuple)(results)
+
+    def release(self) -> None:
+        reservation, self._reservation = self._reservation, None
+        memory, self._memory = self._memory, None
+        self.args, self.kwargs = self._given_args, self._given_kwargs
+        if reservation is not None:
+            reservation.then = None
+            mover.release(reservation)
+        if memory is not None:
+            mover.tidy(memory, self.on_move)
+        super().release()
+
+    def _resident_for(self, value: Any) -> Resident | None:
+        if isinstance(value, Resident):
+            return value
+        if (space := space_holding(value)) is not None:
+            space.wait_for(value)
+            found = Resident.adopt(space, value)
+        elif isinstance(value, np.ndarray):
+            if _is_masked(value):
+                raise TypeError(
+                    f"staged task {self.name!r} was given a masked array: pass its data and its mask"
+                )
+            found = Resident(Copies(value.shape, value.dtype, _read_only(value)))
+        else:
+            return None
+        if found.host is not None:
+            self._lent.append(found.host)
+        return found
+
+    def _missing(self, memory: Memory | None) -> Iterator[Copies]:
+        memory = _own(memory)
+        return (array for array in self._arrays if not array.is_in(memory))
+
+    def _new_reservation(self, memory: Memory | None) -> Reservation:
+        memory = _own(memory)
+        spare_bytes = 0
+        if memory is not None and memory.space.capacity_bytes is not None:
+            spare_bytes = max(
+                0, int(min(self._expected_result_bytes(), memory.capacity_bytes - self._nbytes))
+            )
+        return Reservation(memory, self._arrays, spare_bytes, self.on_move)
+
+    def _expected_result_bytes(self) -> int:
+        """In the same proportion to the arguments as last time; at first, as large as the largest of them."""
+        if (last := _last_sizes.get(self.name)) is None:
+            return max((array.nbytes for array in self._arrays), default=0)
+        taken, returned = last
+        return returned * self._nbytes // taken if taken else returned
+
+    def _arrived(
+        self,
+        reservation: Reservation,
+        memory: Memory | None,
+        resource: Any,
+        then: Arrival,
+        error: BaseException | None,
+    ) -> None:
+        error = error or self._try_substitute(reservation, memory, resource)
+        if self._reservation is reservation:
+            then(error)
+
+    def _try_substitute(
+        self, reservation: Reservation, memory: Memory | None, resource: Any
+    ) -> BaseException | None:
+        """Put the resource's own arrays in the arguments' places, unless the call has been released."""
+        with lock:
+            if not reservation.is_admitted:
+                return None
+            held = {copy.of(): copy.value for copy in reservation.held}
+        if memory is None:
+            values = {key: each.get() for key, each in self._residents.items()}
+        else:
+            try:
+                values = {
+                    key: memory.space.bind(held[each.copies] if held else each.view_in(memory), resource)
+                    for key, each in self._residents.items()
+                }
+            except Exception as cause:
+                return memory.fault(f"could not give task {self.name!r} its arrays on {memory.name!r}", cause)
+        with lock:
+            if self._reservation is reservation:
+                self._memory = memory
+                self.args = tuple([values.get(id(value), value) for value in self._given_args])
+                self.kwargs = {
+                    name: values.get(id(value), value) for name, value in self._given_kwargs.items()
+                }
+        return None
+
+    def _kept(self, item: Any, origin: str) -> Any:
+        if isinstance(item, Resident) or _is_masked(item):
+            return item
+        here = None if self._memory is None else self._memory.space
+        if isinstance(item, np.ndarray) and self._is_lent(item):
+            item = item.copy()
+        is_here = (
+            here is not None
+            and hasattr(item, "shape")
+            and not isinstance(item, np.generic)
+            and here.holds(item)
+        )
+        if (space := here if is_here else space_holding(item)) is not None:
+            space.wait_for(item)
+            kept = Resident.adopt(space, item, origin)
+            if kept.host is None or not self._is_lent(kept.host):
+                return kept
+            item = kept.host.copy()
+        elif not isinstance(item, np.ndarray):
+            return item
+        return Resident(Copies(item.shape, item.dtype, mover.sealed(item), origin))
+
+    def _is_lent(self, array: Array) -> bool:
+        return any(np.may_share_memory(array, lent) for lent in self._lent)
+
+
+def _own(memory: Memory | None) -> Memory | None:
+    """`memory`, unless it is the host's under another name."""
+    return None if memory is None or memory.space.shares_host_memory else memory
+
+
+def _route(array: Copies, target: Memory | None) -> list[Move]:
+    copy = array.plain.get(target) if target is not None else None
+    is_queued = copy is not None and copy.upload is not None
+    if array.host is not None:
+        return [Move(None, target, array.nbytes, is_queued)]
+    if target is not None and (source := array.direct_source(target)):
+        return [Move(source.memory, target, array.nbytes, is_queued)]
+    moves = [
+        Move(source.memory, None, array.nbytes, array.download is not None) for source in array.sources()[:1]
+    ]
+    return moves if _own(target) is None else [*moves, Move(None, target, array.nbytes)]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view(np.ndarray)
+    view.flags.writeable = False
+    return view
+
+
+def _is_masked(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and type(value).__module__.startswith("numpy.ma")

@@ -1,0 +1,296 @@
+"""The records: which arrays have a copy in which memory, and what may be dropped to make room."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dselect.core.staging import MoveError, MoveReport
+from dselect.data.space import Array, MemorySpace
+
+lock = threading.RLock()
+"""Guards all of these records. It is never held during a move or a callback."""
+
+next_use = itertools.count().__next__
+
+Observer = Callable[[MoveReport], None]
+
+
+class Copies:
+    """All that exists of one array. It ends with its `Resident`, and the copies end with it."""
+
+    __slots__ = (
+        "__weakref__", "download", "dtype", "forms", "host", "lost_in", "may_fetch", "nbytes", "origin",
+        "plain", "shape",
+    )  # fmt: skip
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], host: Array | None = None, origin: str = ""
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.host = host
+        self.origin = origin
+        """The task and the resource that made it, in words. Empty for one that the user gave."""
+        self.plain: dict[Memory, Copy] = {}
+        """Those that are on their way too."""
+        self.forms: dict[tuple[Memory, Hashable], Copy] = {}
+        """Packed layouts and views, which can always be made again and are never the source of a move."""
+        self.download: Transfer | None = None
+        self.may_fetch = True
+        """False once a move from device to device has failed."""
+        self.lost_in: Memory | None = None
+
+    def is_in(self, memory: Memory | None) -> bool:
+        if memory is None:
+            return self.host is not None
+        copy = self.plain.get(memory)
+        return copy is not None and copy.value is not None
+
+    def sources(self) -> list[Copy]:
+        """The copies on devices that can be read: those that have never failed, or else the others."""
+        arrived = [copy for copy in tuple(self.plain.values()) if copy.value is not None]
+        return [copy for copy in arrived if not copy.has_failed] or arrived
+
+    def direct_source(self, target: Memory) -> Copy | None:
+        sources = self.sources() if self.may_fetch else []
+        return next((copy for copy in sources if target.space.can_fetch(copy.memory.space)), None)
+
+    def loss(self) -> MoveError:
+        assert self.lost_in is not None
+        return self.lost_in.fault(
+            f"{self} is lost: its only copy was on {self.lost_in.name!r}. Compute it again"
+        )
+
+    def __str__(self) -> str:
+        array = f"{self.dtype} array of shape {self.shape}"
+        return f"the {array} from {self.origin}" if self.origin else f"a {array}"
+
+
+class Copy:
+    """One array in one memory. It takes up room from when it is asked for, before it has a value."""
+
+    __slots__ = (
+        "__weakref__",
+        "form",
+        "has_failed",
+        "holders",
+        "last_use",
+        "memory",
+        "nbytes",
+        "of",
+        "upload",
+        "value",
+    )
+
+    def __init__(
+        self, of: Copies, memory: Memory, nbytes: int, value: Any = None, form: Hashable = None
+    ) -> None:
+        self.of = weakref.ref(of)
+        self.memory = memory
+        self.nbytes = nbytes
+        self.value = value
+        self.form = form
+        self.holders: set[object] = set()
+        """The calls and moves that are using it."""
+        self.upload: Transfer | None = None
+        self.has_failed = False
+        self.last_use = next_use()
+
+    def is_only(self) -> bool:
+        """Whether dropping it would lose the array."""
+        of = self.of()
+        if of is None or of.host is not None or self.form is not None or self.value is None:
+            return False
+        return all(other is self or other.has_failed for other in of.sources())
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """One call's wish to have some arrays in one memory at once, with room beside them for its result."""
+
+    memory: Memory | None
+    arrays: dict[Copies, None]
+    spare_bytes: int = 0
+    on_move: Observer | None = None
+    then: Callable[[BaseException | None], None] | None = None
+    is_prefetch: bool = False
+    can_wait: bool = True
+    """Whether it may wait for other calls to end. If not, it overfills the memory."""
+    is_blocking: bool = False
+    """Whether its caller makes the moves itself, past the links' queues."""
+
+    is_admitted: bool = False
+    is_settled: bool = False
+    error: BaseException | None = None
+    held: list[Copy] = field(default_factory=list)
+    missing: set[Copies] = field(default_factory=set)
+    awaited: dict[Transfer, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """One move that has been asked for. A `source` or `target` of `None` is the host."""
+
+    array: Copies
+    source: Copy | None
+    target: Copy | None
+    link: Link
+    on_move: Observer | None
+    is_eviction: bool
+    waiters: dict[Reservation, None] = field(default_factory=dict)
+    is_claimed: bool = False
+    """Whether a thread has begun to make it."""
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+class Link:
+    """One direction between a memory and the rest. Moves that a task waits for overtake prefetches."""
+
+    def __init__(self, space: MemorySpace) -> None:
+        self.space = space
+        self.turn = threading.RLock()
+        """Held during a move, since blocking callers go past the queues."""
+        self.current: Transfer | None = None
+        self.needed: dict[Transfer, None] = {}
+        self.ahead: dict[Transfer, None] = {}
+
+    def remove(self, transfer: Transfer) -> None:
+        self.needed.pop(transfer, None)
+        self.ahead.pop(transfer, None)
+
+
+class Memory:
+    """A memory space with its contents."""
+
+    def __init__(self, space: MemorySpace) -> None:
+        self.space = space
+        self.resource_name = ""
+        self.inward = Link(space)
+        self.outward = Link(space)
+        self.waiting: dict[Reservation, None] = {}
+        """Calls that are about to run, and have no room yet."""
+        self.waiting_prefetches: dict[Reservation, None] = {}
+        self.prefetches: dict[Reservation, None] = {}
+        """Those that have room, until a call that is about to run needs it."""
+        self.spare_bytes = 0
+        """Set aside for results."""
+        self._sizes: dict[weakref.ref[Copy], int] = {}
+        self._used_bytes = 0
+        # A copy can be collected on any thread at any moment, so it only leaves word.
+        self._collected: deque[weakref.ref[Copy]] = deque()
+
+    @property
+    def name(self) -> str:
+        return self.resource_name or str(self.space)
+
+    @property
+    def capacity_bytes(self) -> float:
+        capacity = self.space.capacity_bytes
+        return math.inf if capacity is None else capacity
+
+    @property
+    def used_bytes(self) -> int:
+        with lock:
+            while self._collected:
+                self._used_bytes -= self._sizes.pop(self._collected.popleft(), 0)
+            return self._used_bytes
+
+    @property
+    def free_bytes(self) -> float:
+        return self.capacity_bytes - self.used_bytes - self.spare_bytes
+
+    def queued_bytes(self, inward: bool) -> int:
+        link = self.inward if inward else self.outward
+        with lock:
+            transfers = (link.current, *link.needed, *link.ahead)
+            return sum(transfer.array.nbytes for transfer in transfers if transfer is not None)
+
+    def add(self, of: Copies, nbytes: int, value: Any = None, form: Hashable = None) -> Copy:
+        copy = Copy(of, self, nbytes, value, form)
+        if form is None:
+            of.plain[self] = copy
+        else:
+            of.forms[self, form] = copy
+        self._sizes[weakref.ref(copy, self._collected.append)] = nbytes
+        self._used_bytes = self.used_bytes + nbytes
+        return copy
+
+    def drop(self, copy: Copy) -> None:
+        self._used_bytes -= self._sizes.pop(weakref.ref(copy), 0)
+        if (of := copy.of()) is not None:
+            if of.plain.get(self) is copy:
+                del of.plain[self]
+            elif of.forms.get((self, copy.form)) is copy:
+                del of.forms[self, copy.form]
+
+    def idle_copies(self, spared: Container[Copies] = ()) -> list[Copy]:
+        """In the order of eviction: duplicates, then only copies; in each, the least recently used first."""
+        copies = [reference() for reference in self._sizes]
+        idle = [c for c in copies if c is not None and c.nbytes and not c.holders and c.of() not in spared]
+        return sorted(idle, key=lambda copy: (copy.is_only(), copy.has_failed, copy.last_use))
+
+    def has_users(self, spared: Container[Copies]) -> bool:
+        """Whether room will come free by itself, apart from that of the `spared` arrays."""
+        copies = (reference() for reference in self._sizes)
+        return bool(self.spare_bytes) or any(
+            c is not None and c.holders and c.of() not in spared for c in copies
+        )
+
+    def drop_duplicates(self, copies: Iterable[Copy]) -> bool:
+        """Drop those of `copies` that exist elsewhere. True if there were any."""
+        duplicates = [copy for copy in copies if not copy.is_only()]
+        for copy in duplicates:
+            self.drop(copy)
+        return bool(duplicates)
+
+    def fault(self, message: str, cause: BaseException | None = None) -> MoveError:
+        error = MoveError(message if cause is None else f"{message}: {cause!r}")
+        error.memory, error.__cause__ = self, cause
+        return error
+
+    def __repr__(self) -> str:
+        return f"<memory of {self.name!r}>"
+
+
+# Each holds its space, whose `id` therefore cannot be reused while it is listed.
+_memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+
+
+def memory_of(space: MemorySpace, resource_name: str = "") -> Memory:
+    """The one `Memory` of `space`, which lasts while a policy or a copy refers to it."""
+    memory = _memories.get(id(space))
+    if memory is None:
+        _check(space)
+        with lock:
+            memory = _memories.setdefault(id(space), Memory(space))
+    memory.resource_name = memory.resource_name or resource_name
+    return memory
+
+
+def _check(space: object) -> None:
+    if not isinstance(space, MemorySpace):
+        raise TypeError(f"memory_space gave {space!r}: give an instance of a MemorySpace subclass, or None")
+    capacity: object = space.capacity_bytes
+    if capacity is not None and not (isinstance(capacity, int | float | np.integer) and capacity >= 0):
+        raise ValueError(
+            f"capacity_bytes of {type(space).__name__} is {capacity!r}: give a number of bytes, or None"
+        )
+
+
+def _forget_other_threads() -> None:
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

@@ -1,0 +1,282 @@
+"""Immutable arrays that stay on the devices that have them."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dselect.core.backend import backend_for
+from dselect.core.context import local, record_transfer
+from dselect.core.pinned import Pinned
+from dselect.core.staging import ResidentBase
+from dselect.data import mover
+from dselect.data.adoption import space_holding
+from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of, next_use
+from dselect.data.space import Array, MemorySpace
+
+T = TypeVar("T")
+
+_VIEW = "view"
+"""The form of an array in a space that shares the host's memory."""
+
+
+class Resident(ResidentBase, Pinned):
+    """An immutable array, with a copy in any number of memory spaces. Those go when it does.
+
+    `resident(array)` makes one, and so do staged tasks and `keep=True`.
+    """
+
+    def __init__(self, copies: Copies, token: str | None = None) -> None:
+        if not isinstance(copies, Copies):
+            raise TypeError(f"Resident() was given a {type(copies).__name__}: make one with resident(array)")
+        self.copies = copies
+        self._token = token
+        self._derived: dict[Hashable, Resident] = {}
+        self._packing = threading.RLock()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.copies.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.copies.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.copies.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.copies.shape)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.copies.nbytes
+
+    def get(self) -> Array:
+        """The values as a read-only NumPy array, downloaded at most once."""
+        if self.copies.host is None:
+            self._bring(None)
+        return cast(Array, self.copies.host).view()  # So that a change of its shape stays the caller's.
+
+    def on(self, resource: Any) -> Any:
+        """The values as `resource`'s own kind of array, copied there at most once. Do not write to it."""
+        space, target = _space_and_target(resource)
+        if space is None:
+            return self.get()
+        memory = memory_of(space)
+        if reason := space.array_refusal(self.dtype, self.nbytes):
+            raise ValueError(f"{memory.name!r} {reason}")
+        return space.bind(self.view_in(memory) if space.shares_host_memory else self._bring(memory), target)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.get(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident.wrap, (self.get(), self.copies.origin, self.token)
+
+    def __repr__(self) -> str:
+        return f"<resident {self.dtype} array of shape {self.shape}>"
+
+    # The rest serves dselect's own operations and back ends.
+
+    @staticmethod
+    def wrap(array: Array, origin: str = "a task", token: str | None = None) -> Resident:
+        """A resident over a host array that nothing else will write, without a copy."""
+        array.flags.writeable = False
+        return Resident(Copies(array.shape, array.dtype, array, origin), token)
+
+    @staticmethod
+    def adopt(space: MemorySpace, value: Any, origin: str = "") -> Resident:
+        """A resident over one of `space`'s arrays, whose work has ended, without a copy."""
+        memory = memory_of(space)
+        copies = Copies(tuple(map(int, value.shape)), space.numpy_dtype(value), None, origin)
+        if space.shares_host_memory:
+            copies.host = mover.downloaded(space, copies, value)
+        with lock:
+            if space.shares_host_memory:
+                memory.add(copies, 0, value, _VIEW)
+            else:
+                memory.add(copies, copies.nbytes, value)
+        return Resident(copies)
+
+    @property
+    def token(self) -> str:  # type: ignore[override]
+        """Names the value, uniquely across processes."""
+        with lock:
+            self._token = self._token or os.urandom(16).hex()
+        return self._token
+
+    @property
+    def host(self) -> Array | None:
+        """The host's copy, if there is one."""
+        return self.copies.host
+
+    @property
+    def home(self) -> MemorySpace | None:
+        """A space that has it, if the host does not."""
+        sources = self.copies.sources() if self.copies.host is None else None
+        return sources[0].memory.space if sources else None
+
+    def copy_in(self, space: MemorySpace) -> Any:
+        """The plain copy in `space`, or `None` if it would have to be moved there."""
+        for memory, copy in tuple(self.copies.plain.items()):
+            if memory.space is space and copy.value is not None:
+                return _use(copy)
+        return None
+
+    def view_in(self, memory: Memory) -> Any:
+        """The array as a space that shares the host's memory sees it."""
+        space = memory.space
+        return self._form(
+            memory, _VIEW, lambda: (mover.checked_upload(space, space.upload(self.get())), 0), 0
+        )
+
+    def form(self, place: Any, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        """A copy in another layout, in a memory space or a resource's. It is made again if it was evicted.
+
+        `make()` gives it and its size in bytes, and must have finished when it returns.
+        """
+        memory = memory_of(cast(MemorySpace, _space_and_target(place)[0]))
+        return self._form(memory, key, make, self.nbytes)
+
+    def astype(self, dtype: np.dtype[Any]) -> Resident:
+        """This array in another dtype, converted once."""
+        return self if dtype == self.dtype else self._derive(dtype, lambda: self.get().astype(dtype))
+
+    def part(self, view: Array) -> Resident:
+        """A view of the host's copy as a resident of its own, the same one each time."""
+        whole, key = self.get(), (view.ctypes.data, view.shape, view.strides)
+        return (
+            self
+            if key == (whole.ctypes.data, whole.shape, whole.strides)
+            else self._derive(key, lambda: view)
+        )
+
+    def has_form_in(self, memory: Memory) -> bool:
+        """Whether it is there packed, converted or as a view."""
+        whole = [self, *(other for other in tuple(self._derived.values()) if other.shape == self.shape)]
+        return any(key[0] is memory for each in whole for key in tuple(each.copies.forms))
+
+    def _derive(self, key: Hashable, make: Callable[[], Array]) -> Resident:
+        return self._derived.get(key) or self._derived.setdefault(
+            key, Resident.wrap(make(), self.copies.origin)
+        )
+
+    def _bring(self, memory: Memory | None) -> Any:
+        reservation = Reservation(memory, {self.copies: None}, on_move=running_observer())
+        is_moved, started = not self.copies.is_in(memory), time.perf_counter()
+        mover.reserve_now(reservation)
+        try:
+            if is_moved:
+                _record_move(started, self.nbytes)
+            return _use(reservation.held[0]) if memory is not None else None
+        finally:
+            mover.release(reservation)
+
+    def _form(self, memory: Memory, key: Hashable, make: Callable[[], tuple[T, int]], moved_bytes: int) -> T:
+        copy = self.copies.forms.get((memory, key))
+        if copy is None:
+            with self._packing:
+                copy = self.copies.forms.get((memory, key)) or self._pack(memory, key, make, moved_bytes)
+        return cast(T, _use(copy))
+
+    def _pack(
+        self, memory: Memory, key: Hashable, make: Callable[[], tuple[Any, int]], moved_bytes: int
+    ) -> Copy:
+        mover.make_room(memory, moved_bytes, running_observer())
+        started = time.perf_counter()
+        value, nbytes = make()
+        if moved_bytes:
+            _record_move(started, moved_bytes)
+        mover.make_room(memory, nbytes, running_observer())  # Packing may have padded it.
+        with lock:
+            return memory.add(self.copies, nbytes, value, key)
+
+    # Until their users have switched.
+    on_device = form
+
+    @property
+    def array(self) -> Array:
+        return self.copies.host if self.copies.host is not None else self.get()
+
+    def missing_bytes(self, resource: Any) -> int:
+        space = _space_and_target(resource)[0]
+        if space is None:
+            return 0 if self.host is not None else self.nbytes
+        return 0 if self.has_form_in(memory_of(space)) or self.copies.is_in(memory_of(space)) else self.nbytes
+
+
+def resident(array: Any) -> Resident:
+    """Make an array that is used again and again a `Resident`, which is sent to each device once.
+
+    Of a host array this takes a snapshot, which later changes do not reach. A device's own array is adopted
+    where it lies, without a copy, and must not be written afterwards.
+    """
+    if isinstance(array, Resident):
+        return array
+    if (space := space_holding(array)) is not None:
+        space.wait_for(array)
+        adopted = Resident.adopt(space, array)
+        mover.tidy(memory_of(space), None)
+        return adopted
+    source = np.asarray(array)
+    # Types that extend NumPy, such as bfloat16, are of kind "V" but have no fields.
+    if source.ndim == 0 or not (source.dtype.kind in "biufc" or source.dtype.isbuiltin == 2):
+        raise ValueError(
+            f"resident() was given a {source.ndim}-dimensional array of {source.dtype}; "
+            "pass a vector, a matrix or a batch of matrices of numbers"
+        )
+    # What is repeated along an axis is copied once.
+    distinct = source[tuple(slice(1) if stride == 0 else slice(None) for stride in source.strides)]
+    snapshot = distinct.astype(source.dtype.newbyteorder("="), order="K")
+    snapshot.flags.writeable = False
+    return Resident.wrap(
+        snapshot if snapshot.shape == source.shape else np.broadcast_to(snapshot, source.shape), ""
+    )
+
+
+def running_observer() -> Observer | None:
+    """Whom the task that this thread is running reports its moves to."""
+    return getattr(getattr(local.scope, "arrays", None), "on_move", None)
+
+
+def _use(copy: Copy) -> Any:
+    """The copy's value, which is not evicted while the calling task runs."""
+    copy.last_use = next_use()
+    if copy.nbytes and (arrays := getattr(local.scope, "arrays", None)) is not None:
+        arrays.hold(copy)
+    return copy.value
+
+
+def _record_move(started: float, nbytes: int) -> None:
+    record_transfer(time.perf_counter() - started, nbytes)
+
+
+class _AnyKind:
+    def __contains__(self, kind: object) -> bool:
+        return True
+
+
+def _space_and_target(resource: Any) -> tuple[MemorySpace | None, Any]:
+    """The resource's memory space, and the resource as its back end knows it."""
+    if isinstance(resource, MemorySpace):
+        return resource, None
+    scope = local.scope
+    if (
+        scope is not None
+        and scope.backend is not None
+        and (resource is scope.resource or resource is scope.target)
+    ):
+        backend, target = scope.backend, scope.target
+    else:
+        backend, target = backend_for(resource, _AnyKind()), resource
+    return backend.memory_space(target), target
