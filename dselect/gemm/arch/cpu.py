@@ -101,6 +101,11 @@ def _packs_a(desc: GemmDesc, shape: _Shape, form: str) -> bool:
     return shape.a_transposed or (desc.dtype.itemsize == 2 and form != "cpu_dot")
 
 
+def shares_panels(form: str, is_one_pass: bool, packs_a: bool, transposed: bool) -> bool:
+    """Whether a block can be cut into short units at no cost: one after another, they use one panel of b."""
+    return form in ("cpu", "cpu_dot") and is_one_pass and not packs_a and not transposed
+
+
 def _scratch_bytes(desc: GemmDesc) -> int:
     """The most that all cores together should keep in waiting sums and packed copies of a."""
     operand_bytes = desc.batch * (desc.m + desc.n) * desc.k * desc.dtype.itemsize

@@ -1,44 +1,134 @@
 """Launches the CPU kernel. kernels/cpu_gemm.cl says how it works."""
 
-import functools
 import struct
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from numpy.lib.stride_tricks import as_strided
 
 from dselect.fusion import IDENTITY, Fused
-from dselect.gemm import kernels
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
-from dselect.gemm.device import cpu_resident
+from dselect.gemm.device import cpu_resident, cpu_source
 from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
+from dselect.gemm.device.cpu_resident import Packing
+from dselect.gemm.device.cpu_source import Types
 from dselect.gemm.product import Mask, Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array
 from dselect.opencl.scratch import give_back_scratch, take_scratch
-from dselect.opencl.session import DeviceArray, Session
-from dselect.opencl.source import read
+from dselect.opencl.session import Session
+from dselect.opencl.workspace import workspace
+from dselect.operations.dtypes import is_bfloat16
 
 FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
 VECTOR_WIDTHS = (2, 4, 8, 16)
 MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More would only make the build slow.
 MOST_SCRATCH_BYTES = 2**31
 
-_FILES = ("plan", "pack", "operands", "tile", "store", "gemm")
-_SMALL_FILES = ("plan", "store", "small")
 _FOUR_STRIDES = struct.Struct("16q")
 
 
-class Launch(NamedTuple):
-    """All that the kernels need for a product, besides memory."""
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Runs products of one kind. It holds no array and no queue, so threads may share it."""
 
     config: GemmConfig
-    program: str
+    source: str
     plan: Plan
-    strides: tuple[tuple[int, ...], ...]  # Of a, b, c and out, as the kernel sees them.
-    scales: tuple[np.floating[Any], np.floating[Any]]  # Alpha and beta.
+    real: type[np.floating[Any]]
+    turns_result: bool  # A transposed result that is a vector lies the same way in memory either way.
+    a_packing: Packing | None  # For a resident that is packed ahead.
+    b_packing: Packing | None
+    views: list[Any] = field(default_factory=list)
+
+    def __call__(self, queue: cl.CommandQueue, product: Product) -> None:
+        """Fill `product.out`, and return when it is done."""
+        a, b, c, out, plan = product.a, product.b, product.c, product.out, self.plan
+        a_resident, b_resident = product.a_resident, product.b_resident
+        if self.config.transposed:
+            a, a_resident, b, b_resident = b.mT, b_resident, a.mT, a_resident
+        if self.turns_result:
+            out, c = out.mT, None if c is None else c.mT
+
+        with Session(queue) as session:
+            a_buffer, a_offset, a_strides = cpu_resident.read(session, a, a_resident, self.a_packing)
+            b_buffer, b_offset, b_strides = cpu_resident.read(session, b, b_resident, self.b_packing)
+            out_buffer, out_offset, out_strides = session.write(out)
+            c_buffer, c_offset, c_strides = (None, 0, out_strides) if c is None else session.read(c)
+            strides = _FOUR_STRIDES.pack(
+                a_offset, *a_strides, b_offset, *b_strides, c_offset, *c_strides, out_offset, *out_strides
+            )
+            scratch = take_scratch(session.workspace, plan.scratch_bytes)
+            common = strides + plan.fields, scratch
+            operands = a_buffer, b_buffer, _flags(session, product.a_mask)
+            scales = self.real(product.alpha), self.real(product.beta)
+            captured = product.epilogue.arguments(session.read) if product.epilogue else ()
+            result = out_buffer, c_buffer, _flags(session, product.out_mask), *scales, *captured
+
+            multiply = programs.kernel(queue, self.source, "multiply")
+            session.launch(multiply, (plan.workers,), (1,), *common, *operands, *result)
+            if plan.split_blocks:
+                add_parts = programs.kernel(queue, self.source, "add_parts")
+                session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
+        give_back_scratch(session.workspace, scratch)
+
+
+def prepare(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
+    """Work out all that depends only on the kind of `product`."""
+    fused = product.epilogue or IDENTITY
+    config = _fitted(config, product.masked, fused.gated)
+    a, b, out = product.a, product.b, product.out
+    a_is_resident, b_is_resident = product.a_resident is not None, product.b_resident is not None
+    turns_result = False
+    if config.transposed:
+        a, a_is_resident, b, b_is_resident = b.mT, b_is_resident, a.mT, a_is_resident
+        turns_result = not fused.arrays and (product.m == 1 or out.strides[1] == out.itemsize)
+    (batch, m, k), sides = a.shape, 1 + fused.gated
+
+    types = Types(product.dtype.itemsize, is_bfloat16(a.dtype), is_bfloat16(b.dtype), out.itemsize == 2)
+    if types.a_bfloat and types.b_bfloat and config.kernel == "cpu" and config.vector_width >= 4:
+        types = types._replace(bfloat_dot=cpu_source.has_bfloat_dot(queue))
+    program = cpu_source.program(config, types, fused.source)
+
+    pack_a = _packs_a(config, types, a)
+    a_packing = b_packing = None
+    if a_is_resident and pack_a:
+        a_packing, pack_a = cpu_resident.in_rows(program, config, types, a.shape), False
+    if b_is_resident and config.kernel == "cpu":
+        b_packing = cpu_resident.in_tiles(program, config, types, b.shape, sides)
+
+    cores = workspace(queue).hardware.compute_units
+    problem = Problem(
+        batch=batch,
+        m=m,
+        n=b.shape[2] // sides,
+        k=k,
+        real_bytes=types.real_bytes,
+        workers=min(cores, product.threads or cores),
+        gated=fused.gated,
+        transposed=config.transposed and not turns_result,
+        pack_a=pack_a,
+        b_tile=b_packing.steps[2] if b_packing else 0,
+        mask_block=product.mask_block if product.masked else 0,
+        sums_are_result=_sums_are_result(product),
+    )
+    real = np.float64 if types.real_bytes == 8 else np.float32
+    return Launch(config, program, make_plan(problem, config), real, turns_result, a_packing, b_packing)
+
+
+def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
+    launch = prepare(queue, product, config)
+    launch(queue, product)
+    launch.views.extend((x.shape, x.strides) for x in (product.a, product.b, product.out))
+    return launch
+
+
+def run_again(queue: cl.CommandQueue, launch: Launch, a: Array, b: Array, out: Array) -> None:
+    """Until repeats.py has given way to prepared launches."""
+    a, b, out = (as_strided(x, *view) for x, view in zip((a, b, out), launch.views, strict=True))
+    launch(queue, Product(a, b, out))
 
 
 def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
@@ -76,7 +166,8 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
 
 def source(desc: GemmDesc, config: GemmConfig, fused: Fused = IDENTITY) -> str:
     """OpenCL C that is ready to compile."""
-    return _program(desc.dtype.itemsize, _fitted(config, bool(desc.mask_block), fused.gated), fused)
+    types = Types(desc.dtype.itemsize, False, False, desc.dtype.itemsize == 2)
+    return cpu_source.program(_fitted(config, bool(desc.mask_block), fused.gated), types, fused.source)
 
 
 def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
@@ -89,126 +180,11 @@ def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
     return config
 
 
-def _program(item_bytes: int, config: GemmConfig, fused: Fused) -> str:
-    return _join(item_bytes, config.kernel, config.tile_m, config.tile_n, config.vector_width, fused.source)
-
-
-@functools.lru_cache(maxsize=256)
-def _join(item_bytes: int, form: str, tile_m: int, tile_n: int, width: int, epilogue: str) -> str:
-    defines = kernels.defines(
-        STORAGE_BITS=8 * item_bytes,
-        WIDTH=width,
-        EPILOGUE_WIDTH=width,
-        TILE_M=tile_m,
-        TILE_N=tile_n,
-        STREAM=form == "cpu_stream",
-        DOT=form == "cpu_dot",
-    )
-    files = (kernels.read(f"cpu_{name}.cl") for name in (_SMALL_FILES if form == "cpu_small" else _FILES))
-    return "\n".join([defines, read("dselect.opencl", "vectors.cl"), epilogue, *files])
-
-
-def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
-    """Fill `product.out`, and return when it is done."""
-    fused = product.epilogue or IDENTITY
-    config = _fitted(config, product.masked, fused.gated)
-    a, b, c, out = product.a, product.b, product.c, product.out
-    a_resident, b_resident = product.a_resident, product.b_resident
-    item_bytes = out.itemsize
-    program = _program(item_bytes, config, fused)
-
-    transposed = config.transposed
-    if transposed:
-        a, a_resident, b, b_resident = b.mT, b_resident, a.mT, a_resident
-        if not fused.arrays and (product.m == 1 or out.strides[1] == item_bytes):
-            # The result is a vector, which lies the same way in memory whichever way it is seen.
-            out, c, transposed = out.mT, None if c is None else c.mT, False
-    (batch, m, k), sides = a.shape, 1 + fused.gated
-
-    pack_a = _packs_a(config, a)
-    a_is_packed = pack_a and a_resident is not None
-    b_is_packed = config.kernel == "cpu" and b_resident is not None
-
-    with Session(queue) as session:
-        if a_resident is not None and a_is_packed:
-            a_array = cpu_resident.in_rows(queue, program, config, a_resident, a)
-        else:
-            a_array = cpu_resident.in_place(session, a_resident, a)
-        if b_resident is not None and b_is_packed:
-            b_array = cpu_resident.in_tiles(queue, program, config, b_resident, b, sides)
-        else:
-            b_array = cpu_resident.in_place(session, b_resident, b)
-        out_array = session.write(out)
-        c_array = out_array if c is None else session.read(c)
-
-        problem = Problem(
-            batch=batch,
-            m=m,
-            n=b.shape[2] // sides,
-            k=k,
-            real_bytes=max(item_bytes, 4),
-            workers=session.workspace.hardware.compute_units,
-            gated=fused.gated,
-            transposed=transposed,
-            pack_a=pack_a and not a_is_packed,
-            a_row=a_array.strides[1],
-            b_is_packed=b_is_packed,
-            mask_block=product.mask_block if product.masked else 0,
-            sums_are_result=_sums_are_result(product),
-        )
-        real = np.float64 if item_bytes == 8 else np.float32
-        launch = Launch(
-            config=config,
-            program=program,
-            plan=make_plan(problem, config),
-            strides=(a_array.strides, b_array.strides, c_array.strides, out_array.strides),
-            scales=(real(product.alpha), real(product.beta)),
-        )
-        masks = _flags(session, product.a_mask), _flags(session, product.out_mask)
-        arrays = a_array, b_array, None if c is None else c_array, out_array
-        scratch = _enqueue(session, launch, arrays, masks, fused.arguments(session.read))
-    give_back_scratch(session.workspace, scratch)
-    return launch
-
-
-def run_again(queue: cl.CommandQueue, launch: Launch, a: Array, b: Array, out: Array) -> None:
-    """`out = a @ b`, for contiguous arrays that lie like those of the plain product that gave `launch`."""
-    if launch.config.transposed:
-        a, b = b, a
-    with Session(queue) as session:
-        scratch = _enqueue(session, launch, (session.read(a), session.read(b), None, session.write(out)))
-    give_back_scratch(session.workspace, scratch)
-
-
-def _enqueue(
-    session: Session,
-    launch: Launch,
-    arrays: tuple[DeviceArray, DeviceArray, DeviceArray | None, DeviceArray],
-    masks: tuple[cl.Buffer | None, cl.Buffer | None] = (None, None),
-    captured: Sequence[Any] = (),
-) -> cl.Buffer:
-    """Start the kernels. Returns their scratch, which may be used again if they succeed."""
-    (a, b, c, out), (a_mask, out_mask), plan = arrays, masks, launch.plan
-    a_strides, b_strides, c_strides, out_strides = launch.strides
-    strides = _FOUR_STRIDES.pack(
-        a.offset, *a_strides, b.offset, *b_strides, (c or out).offset, *c_strides, out.offset, *out_strides
-    )
-    scratch = take_scratch(session.workspace, plan.scratch_bytes)
-    common = (strides + plan.fields, scratch)
-    result = (out.buffer, c and c.buffer, out_mask, *launch.scales, *captured)
-    multiply = programs.kernel(session.queue, launch.program, "multiply")
-    session.launch(multiply, (plan.workers,), (1,), *common, a.buffer, b.buffer, a_mask, *result)
-    if plan.split_blocks:
-        add_parts = programs.kernel(session.queue, launch.program, "add_parts")
-        session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
-    return scratch
-
-
-def _packs_a(config: GemmConfig, a: Array) -> bool:
+def _packs_a(config: GemmConfig, types: Types, a: Array) -> bool:
     if config.kernel == "cpu_small":
         return False
     scattered = a.shape[2] > 1 and a.strides[2] != a.itemsize
-    return scattered or (a.itemsize == 2 and config.kernel != "cpu_dot")  # That one converts as it reads.
+    return scattered or (a.itemsize == 2 and config.kernel != "cpu_dot" and not types.bfloat_dot)
 
 
 def _sums_are_result(product: Product) -> bool:

@@ -1,10 +1,10 @@
 """Fits a configuration to one product: the kernel's units of work, and where things lie in its scratch."""
 
-import functools
 import struct
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from dselect.gemm.arch.cpu import shares_panels
 from dselect.gemm.config import GemmConfig
 from dselect.opencl.integers import ceil_div, round_up
 
@@ -12,6 +12,8 @@ LINE_BYTES = 64
 MOST_PACKED_A_BYTES = 2**28  # Over all workers, and a sixteenth of it for one.
 # Drawing a ticket moves a cache line between cores, so small units are drawn several at a time.
 LEAST_TICKET_MULTIPLY_ADDS = 2**19
+# Where units can be cut at no cost, they last some 30 us, which is all that one core then waits for another.
+SHORT_UNIT_MULTIPLY_ADDS = 2**21
 
 
 class Problem(NamedTuple):
@@ -26,8 +28,7 @@ class Problem(NamedTuple):
     gated: bool = False
     transposed: bool = False
     pack_a: bool = True
-    a_row: int = 0  # The distance between rows of an `a` that is read in place.
-    b_is_packed: bool = False
+    b_tile: int = 0  # For a `b` that is already packed, the distance between its tiles.
     mask_block: int = 0
     sums_are_result: bool = False
 
@@ -41,18 +42,19 @@ class Fields(NamedTuple):
     transposed: int
     block_m: int
     block_n: int
+    unit_m: int
     unit_k: int
     block_k: int
     panel_n: int
     blocks_m: int
     blocks_n: int
+    split_m: int
     split_k: int
     units: int
     grain: int
     sums_are_result: int
     pack_a: int
     b_tile: int
-    look_ahead: int
     mask_block: int
     out_mask_columns: int
     a_mask_columns: int
@@ -74,7 +76,6 @@ class Plan:
     scratch_bytes: int
 
 
-@functools.lru_cache(maxsize=1024)
 def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     batch, m, n, k = problem[:4]
     sides = 1 + problem.gated
@@ -88,14 +89,20 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     if config.kernel == "cpu_stream":
         panel_n = config.tile_n
     unit_k = min(round_up(ceil_div(k, config.split_k), line), k)
-    block_k = min(config.block_k, unit_k)
+    block_k = min(round_up(config.block_k, 2), unit_k)  # No pair of bfloat16 rows straddles two passes.
     block_m = min(config.block_m, m)
     if problem.pack_a:  # Which the configuration may not have foreseen, as it does not know the strides.
         rows_that_fit = MOST_PACKED_A_BYTES // max(problem.workers, 16) // (block_k * problem.real_bytes)
         block_m = min(block_m, round_up(rows_that_fit + 1, config.tile_m))
-    blocks_m, blocks_n, split_k = ceil_div(m, block_m), ceil_div(n, block_n), ceil_div(k, unit_k)
-    units = batch * blocks_m * blocks_n * split_k
-    grain = ceil_div(LEAST_TICKET_MULTIPLY_ADDS, block_m * block_n * unit_k)
+    unit_m = block_m
+    if shares_panels(config.kernel, k <= block_k, problem.pack_a, problem.transposed):
+        block_n = panel_n
+        rows = ceil_div(SHORT_UNIT_MULTIPLY_ADDS, sides * panel_n * k)
+        unit_m = min(round_up(rows, 2 * problem.mask_block or 4 * config.tile_m), block_m)
+    blocks_m, blocks_n = ceil_div(m, block_m), ceil_div(n, block_n)
+    split_m, split_k = ceil_div(block_m, unit_m), ceil_div(k, unit_k)
+    units = batch * blocks_m * blocks_n * split_m * split_k
+    grain = ceil_div(LEAST_TICKET_MULTIPLY_ADDS, unit_m * block_n * unit_k)
     grain = min(grain, ceil_div(units, problem.workers))
     workers = min(problem.workers, ceil_div(units, grain))
 
@@ -105,7 +112,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     sums_row = round_up(sides * block_n, line) + line
     unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
     sums_wait = split_k == 1 and (k > block_k or problem.transposed)
-    strip_at = 0 if problem.b_is_packed else sides * panel_n * packed_row
+    strip_at = 0 if problem.b_tile else sides * panel_n * packed_row
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)
@@ -119,18 +126,19 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         transposed=problem.transposed,
         block_m=block_m,
         block_n=block_n,
+        unit_m=unit_m,
         unit_k=unit_k,
         block_k=block_k,
         panel_n=panel_n,
         blocks_m=blocks_m,
         blocks_n=blocks_n,
+        split_m=split_m,
         split_k=split_k,
         units=units,
         grain=grain,
         sums_are_result=problem.sums_are_result,
         pack_a=problem.pack_a,
-        b_tile=k * config.tile_n if problem.b_is_packed else 0,
-        look_ahead=_look_ahead(config, block_k, packed_row if problem.pack_a else problem.a_row),
+        b_tile=problem.b_tile,
         mask_block=mask_block,
         out_mask_columns=mask_block and ceil_div(n, mask_block),
         a_mask_columns=mask_block and ceil_div(k, mask_block),
@@ -149,12 +157,3 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         split_blocks=units // split_k if split_k > 1 else 0,
         scratch_bytes=(shared_reals + workers * worker_reals) * problem.real_bytes,
     )
-
-
-def _look_ahead(config: GemmConfig, block_k: int, a_row: int) -> int:
-    """How far ahead the register tile prefetches, in elements. The distances were measured on Zen 5."""
-    if config.kernel == "cpu_stream":
-        return 2 * config.tile_n  # Along the rows of b.
-    if config.kernel == "cpu_dot" and block_k > 1024:
-        return 128  # Along the rows of a, as the next strip is too far off to stay in cache.
-    return config.tile_m * a_row  # The next strip.

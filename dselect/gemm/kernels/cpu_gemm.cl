@@ -11,32 +11,43 @@
 //   STREAM   for few rows, which would not repay packing b. It reads b in place.
 //   DOT      for few columns. Its vectors run along k, through a in place and a transposed copy of b.
 //
-// The launcher joins the files in this order: opencl/vectors, cpu_plan, cpu_pack, cpu_operands, cpu_tile,
-// cpu_store, and this one.
+// device/cpu_source.py lists the files that come before this one.
 
-// Units are numbered by batch, then block of columns, block of rows, and part of k.
+// Units are numbered by batch, then block of rows, block of columns, and part of the block.
 INLINE Unit find_unit(const Plan *plan, long number, __global real *shared, __global real *own)
 {
-    Unit unit = {0, {0, plan->m}, {0, plan->n}, {0, plan->k}, own + plan->sums_at};
+    Unit unit = {0, {0, plan->m}, {0, plan->n}, {0, plan->k}, {0, plan->m}, own + plan->sums_at};
     if (plan->split_k > 1) {
         unit.sums = shared + LINE(real) + number * plan->unit_reals;
         unit.depth = take(number % plan->split_k * plan->unit_k, plan->unit_k, plan->k);
         number /= plan->split_k;
     }
-    if (plan->blocks_m * plan->blocks_n > 1) {  // a batch of small products would feel these divisions
-        unit.rows = take(number % plan->blocks_m * plan->block_m, plan->block_m, plan->m);
-        number /= plan->blocks_m;
+    if (plan->blocks_m * plan->blocks_n * plan->split_m > 1) {  // a batch of small products would feel this
+        const long skipped_rows = number % plan->split_m * plan->unit_m;
+        number /= plan->split_m;
         unit.columns = take(number % plan->blocks_n * plan->block_n, plan->block_n, plan->n);
         number /= plan->blocks_n;
+        unit.block_rows = take(number % plan->blocks_m * plan->block_m, plan->block_m, plan->m);
+        unit.rows = take(unit.block_rows.begin + skipped_rows, plan->unit_m, unit.block_rows.end);
+        number /= plan->blocks_m;
     }
     unit.batch = number;
     return unit;
 }
 
+// Up to TILE_M rows. Two middle tiles are faster than a whole one and a low one, which waits for its loads.
+INLINE Range take_strip(long top, long end)
+{
+    const bool in_two = !DOT && end - top > TILE_M && end - top <= 2 * MIDDLE_TILE;
+    return take(top, in_two ? MIDDLE_TILE : TILE_M, end);
+}
+
 // Multiplies one pass of a by one panel of b.
 INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Result *result, const Unit *unit,
-                           Range pass, Range columns, Rows a, Panel b EPILOGUE_PARAMS)
+                           Piece piece, Rows a, Panel b EPILOGUE_PARAMS)
 {
+    const Range pass = piece.pass, columns = piece.columns;
+    const Prefetch prefetch = plan_prefetch(plan, operands, unit, piece);
     const Mask a_mask = operands->a_mask, out_mask = operands->out_mask;
     const bool first = pass.begin == unit->depth.begin;
     const bool storing = pass.end == unit->depth.end && plan->split_k == 1 && !plan->transposed;
@@ -48,11 +59,11 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
         .a = a,
         .b_stride = b.stride,
         .depth = size(pass),
-        .look_ahead = plan->look_ahead,
+        .look_ahead = DOT && size(pass) > 1024 ? 128 : TILE_M * a.row,
         .first_block_depth = size(take_within_block(a_mask, pass.begin, size(pass), pass.end)),
         .mask_block = plan->mask_block,
         .earlier_row = plan->sums_row,
-        .destination_row_bytes = storing ? plan->out.row * sizeof(stored) : plan->sums_row * sizeof(real),
+        .destination_row_bytes = storing ? plan->out.row * sizeof(out_stored) : plan->sums_row * sizeof(real),
     };
 
     // A strip never straddles two rows of a mask, so a dead block is not read and its NaNs go nowhere.
@@ -70,15 +81,15 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
             if (a_mask.flags)
                 tile.live = flag_at(a_mask, top, pass.begin);
         }
-        strip = take(top, TILE_M, band.end);
+        strip = take_strip(top, band.end);
         const long row = top - unit->rows.begin;
         __global real *sums = unit->sums + row * plan->sums_row + columns.begin - unit->columns.begin;
-        __global stored *out = row_of_out(plan, result, unit->batch, top) + columns.begin;
+        __global out_stored *out = row_of_out(plan, result, unit->batch, top) + columns.begin;
         tile.a.first = a.first + row * a.row;
         tile.rows = size(strip);
 #if STREAM  // the strips share the fetching of a later tile, a cache line of each row apiece
-        tile.look_ahead = plan->look_ahead + row / TILE_M * LINE(stored) % TILE_N;
-        if (columns.begin + plan->look_ahead >= unit->columns.end)  // that tile starts the next pass
+        tile.look_ahead = 2 * TILE_N + row / TILE_M * LINE(b_stored) % TILE_N;
+        if (columns.begin + 2 * TILE_N >= unit->columns.end)  // that tile starts the next pass
             tile.look_ahead += size(pass) * b.stride - (size(unit->columns) + TILE_N - 1) / TILE_N * TILE_N;
 #endif
 
@@ -94,6 +105,7 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
                 tile.earlier = first ? 0 : sums + at;
                 tile.sums = j < direct ? (__global real *)out + j : storing ? strip_sums + at : sums + at;
                 tile.destination = storing ? (__global uchar *)(out + j) : (__global uchar *)tile.sums;
+                tile.next_b = share_of(prefetch, unit->block_rows.end - strip.end, side, j / TILE_N);
                 multiply_tile(&tile);
             }
         }
@@ -110,9 +122,9 @@ INLINE void multiply_unit(const Plan *plan, Operands *operands, const Result *re
         const Range pass = take(k, plan->block_k, unit->depth.end);
         const Rows a = prepare_a(plan, operands, unit, pass);
         ROLLED for (long left = unit->columns.begin; left < unit->columns.end; left += plan->panel_n) {
-            const Range columns = take(left, plan->panel_n, unit->columns.end);
-            const Panel b = prepare_b(plan, operands, unit, pass, columns);
-            multiply_panel(plan, operands, result, unit, pass, columns, a, b EPILOGUE_ARGS);
+            const Piece piece = {pass, take(left, plan->panel_n, unit->columns.end)};
+            const Panel b = prepare_b(plan, operands, unit, piece);
+            multiply_panel(plan, operands, result, unit, piece, a, b EPILOGUE_ARGS);
         }
     }
     if (plan->transposed && plan->split_k == 1)
@@ -124,12 +136,13 @@ OUTLINE void multiply_units(const Plan *plan, Operands *operands, const Result *
 {
     ROLLED for (long number = numbers.begin; number < numbers.end; number++) {
         const Unit unit = find_unit(plan, number, shared, operands->scratch);
-        multiply_unit(plan, operands, result, &unit EPILOGUE_ARGS);
+        if (size(unit.rows) > 0)  // the last block of rows may be short
+            multiply_unit(plan, operands, result, &unit EPILOGUE_ARGS);
     }
 }
 
-KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a, const __global stored *b,
-                     const __global uchar *a_mask, __global stored *out, const __global stored *c,
+KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a, const __global b_stored *b,
+                     const __global uchar *a_mask, __global out_stored *out, const __global stored *c,
                      const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
@@ -139,14 +152,15 @@ KERNEL void multiply(Plan plan, __global real *scratch, const __global stored *a
         .a_mask = {a_mask, plan.a_mask_columns, plan.mask_block},
         .out_mask = {out_mask, plan.out_mask_columns, plan.mask_block},
         .scratch = own_scratch(&plan, scratch),
+        .packed_piece = -1,
     };
     Range numbers;
-    while (draw_units(&plan, scratch, &numbers))
+    for (uint emptied = 0; draw_units(&plan, scratch, &emptied, &numbers);)
         multiply_units(&plan, &operands, &result, scratch, numbers EPILOGUE_ARGS);
 }
 
 // After `multiply` with a split k: each work-item adds up the parts of one block, always in the same order.
-KERNEL void add_parts(Plan plan, __global real *scratch, __global stored *out, const __global stored *c,
+KERNEL void add_parts(Plan plan, __global real *scratch, __global out_stored *out, const __global stored *c,
                       const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
 {
     const Unit unit = find_unit(&plan, get_global_id(0) * plan.split_k, scratch, scratch);

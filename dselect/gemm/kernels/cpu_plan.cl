@@ -7,21 +7,26 @@ typedef struct {
     long offset, batch, row, column;
 } Strides;
 
+INLINE long offset_of(Strides strides, long batch, long row, long column)
+{
+    return strides.offset + batch * strides.batch + row * strides.row + column * strides.column;
+}
+
 // Keep this in step with Fields in device/cpu_plan.py.
 typedef struct {
     Strides a, b, c, out;
     long m, n, k;     // of the product that is computed; with a gated epilogue, n is the width of one half
     long transposed;  // a and b are the user's b.T and a.T, so the sums are those of out.T
 
-    long block_m, block_n, unit_k;  // one unit of work
-    long block_k, panel_n;          // the piece of b that a unit keeps in cache at a time
-    long blocks_m, blocks_n, split_k, units;
+    long block_m, block_n;  // a block of the result
+    long unit_m, unit_k;    // a unit of work: so many of a block's rows, and so much of k
+    long block_k, panel_n;  // the piece of b that a unit keeps in cache at a time
+    long blocks_m, blocks_n, split_m, split_k, units;
     long grain;  // units that a worker takes at a time
 
     long sums_are_result;  // nothing is left to do to a finished sum, so it can go from register to `out`
     long pack_a;           // a cannot be read in place
     long b_tile;           // for a b that is already packed, the distance between its tiles; otherwise 0
-    long look_ahead;       // see Tile
 
     long mask_block, out_mask_columns, a_mask_columns;
 
@@ -72,28 +77,39 @@ INLINE bool any_live(Mask mask, Range rows, Range columns)
     return false;
 }
 
-// A block of the result, or of a split k one part of that.
+// A block of the result, or some of its rows, or one part of its k.
 typedef struct {
     long batch;
     Range rows, columns, depth;
+    Range block_rows;
     __global real *sums;
 } Unit;
 
-// The scratch buffer holds a counter, in a cache line of its own; with a split k, every unit's sums; and
-// then each worker's share.
+// The scratch buffer holds a cache line of counters; with a split k, every unit's sums; and then each
+// worker's share.
 INLINE __global real *own_scratch(const Plan *plan, __global real *scratch)
 {
     return scratch + plan->shared_reals + get_global_id(0) * plan->worker_reals;
 }
 
-// Takes the next units from the counter, so that a slow core does less. Each worker draws one ticket too
-// many, and whoever draws the very last winds the counter back to zero for the next launch.
-INLINE bool draw_units(const Plan *plan, __global real *scratch, Range *units)
+// The units lie in one queue for each worker, so that a core's next unit usually needs the panel of b that
+// it already has, or the one that it has prefetched. A worker whose queue is empty helps with the others.
+#define MOST_QUEUES (LINE(uint) - 1)
+
+// Takes the next units, if there are any. `emptied` counts the queues that this worker has found empty.
+INLINE bool draw_units(const Plan *plan, __global real *scratch, uint *emptied, Range *units)
 {
-    volatile __global uint *counter = (volatile __global uint *)scratch;
-    const uint tickets = (plan->units + plan->grain - 1) / plan->grain, ticket = atomic_inc(counter);
-    if (ticket == tickets + get_global_size(0) - 1)
-        atomic_xchg(counter, 0);
-    *units = take(ticket * plan->grain, plan->grain, plan->units);
-    return ticket < tickets;
+    volatile __global uint *drawn = (volatile __global uint *)scratch, *finished = drawn + MOST_QUEUES;
+    const uint workers = get_global_size(0), queues = min(workers, (uint)MOST_QUEUES);
+    for (; *emptied < queues; ++*emptied) {
+        const uint queue = (get_global_id(0) + *emptied) % queues;
+        const long first = plan->units * queue / queues, end = plan->units * (queue + 1) / queues;
+        *units = take(first + atomic_inc(drawn + queue) * plan->grain, plan->grain, end);
+        if (units->begin < end)
+            return true;
+    }
+    if (atomic_inc(finished) == workers - 1)  // the last to leave clears the counters for the next launch
+        ROLLED for (int i = 0; i <= MOST_QUEUES; i++)
+            atomic_xchg(drawn + i, 0);
+    return false;
 }

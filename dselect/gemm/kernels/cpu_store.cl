@@ -1,7 +1,7 @@
 // The store: turns finished sums into the result, while they are still in cache.
 
 typedef struct {
-    __global stored *out;
+    __global out_stored *out;
     const __global stored *c;  // null when beta is 0
     real alpha, beta;
 } Result;
@@ -10,7 +10,7 @@ typedef struct {
 // part of the row exists.
 typedef struct {
     long batch, row;
-    __global stored *out;
+    __global out_stored *out;
     const __global real *sums;
     const __global stored *c;
     long c_column;
@@ -33,9 +33,9 @@ INLINE void store_vector(Row row, long column, int count EPILOGUE_PARAMS)
     store_some(value, row.out + column, count);
 }
 
-INLINE __global stored *row_of_out(const Plan *plan, const Result *result, long batch, long row)
+INLINE __global out_stored *row_of_out(const Plan *plan, const Result *result, long batch, long row)
 {
-    return result->out + plan->out.offset + batch * plan->out.batch + row * plan->out.row;
+    return result->out + offset_of(plan->out, batch, row, 0);
 }
 
 // `sums` is the corner of these rows and columns.
@@ -49,7 +49,7 @@ INLINE void store_rows(const Plan *plan, const Result *result, const __global re
         .row = rows.begin,
         .out = row_of_out(plan, result, batch, rows.begin),
         .sums = sums - columns.begin,
-        .c = result->c ? result->c + c.offset + batch * c.batch + rows.begin * c.row : 0,
+        .c = result->c ? result->c + offset_of(c, batch, rows.begin, 0) : 0,
         .c_column = c.column,
         .sums_side = plan->block_n,
         .c_side = plan->n * c.column,
@@ -78,7 +78,7 @@ OUTLINE void store(const Plan *plan, const Result *result, const __global real *
 OUTLINE void store_zeros(const Plan *plan, const Result *result, long batch, Range rows, Range columns)
 {
     ROLLED for (long row = rows.begin; row < rows.end; row++) {
-        __global stored *out = row_of_out(plan, result, batch, row);
+        __global out_stored *out = row_of_out(plan, result, batch, row);
         ROLLED for (long column = columns.begin; column < columns.end; column += WIDTH)
             store_some((vec)0, out + column, columns.end - column);
     }

@@ -2,11 +2,12 @@
 
 typedef struct {
     Rows a;
-    const __global b_element *b;
+    const __global b_packed *b;
     long b_stride;       // between rows of b, or in the dot form between its columns
     long rows, columns;  // how much of the tile lies inside the product
     long depth;
     long look_ahead;  // where to prefetch, in elements from what is being read: of b if streaming, else of a
+    Upcoming next_b;
 
     const __global uchar *live;  // the tile's row of a_mask, from the block that holds its first k; or null
     long first_block_depth, mask_block;
@@ -31,7 +32,7 @@ typedef struct {
 #define EACH_COLUMN(j) UNROLLED for (int j = 0; j < TILE_WIDTH; j++) if (j < width)
 
 // Rows past the product's edge repeat the last one, and are not stored.
-INLINE const __global packed *row_of_a(const Tile *tile, long i)
+INLINE const __global a_packed *row_of_a(const Tile *tile, long i)
 {
     return tile->a.first + min(i, tile->rows - 1) * tile->a.row;
 }
@@ -45,32 +46,61 @@ INLINE const __global packed *row_of_a(const Tile *tile, long i)
 
 // With few multiply-adds to a step, the loop's own instructions hold up a core that issues four a cycle.
 #if TILE_M * TILE_WIDTH <= 12
-#define STEPS_UNROLLED _Pragma("unroll 4")
+#define STEPS_UNROLLED UNROLLED
 #else
 #define STEPS_UNROLLED ROLLED
 #endif
 
-INLINE void add_outer_product(vec sums[TILE_M][TILE_WIDTH], const __global real **a, long k,
-                              const __global b_element *b, int height, int width)
+// Vector j of a row of b. `row` is where that row starts, or would if rows did not go in pairs.
+INLINE vec vector_of_b(const __global b_packed *row, int j, bool is_odd)
+{
+#if PAIRS
+    // Volatile, so that a pair is loaded for each of its rows: no register is free to keep it in.
+    const words pairs = *(const volatile __global words *)(row - is_odd * TILE_N + 2 * j * WIDTH);
+    return as_floats(is_odd ? pairs & 0xffff0000 : pairs << 16);
+#else
+    return load_all(row + j * WIDTH);
+#endif
+}
+
+INLINE void add_outer_product(vec sums[TILE_M][TILE_WIDTH], const __global a_packed **a, long k, bool is_odd,
+                              const __global b_packed *b, int height, int width)
 {
     vec b_row[TILE_WIDTH];
-    EACH_COLUMN(j) b_row[j] = load_b(b + j * WIDTH);
+    EACH_COLUMN(j) b_row[j] = vector_of_b(b, j, is_odd);
     EACH_ROW(i) {
-        vec a_element = (vec)a[i][k];
+        vec a_element = (vec)load_one(a[i] + k);
         // Not fma(): some drivers call a library for that, while all contract this to one instruction.
         EACH_COLUMN(j) sums[i][j] += a_element * b_row[j];
     }
 }
 
-INLINE void prefetch_row(const __global void *first)
+// Adds STEP_K outer products.
+INLINE void add_step(vec sums[TILE_M][TILE_WIDTH], const __global a_packed **a, long k,
+                     const __global b_packed *b, int height, int width)
 {
-    UNROLLED for (int j = 0; j < TILE_N; j += LINE(real))
-        prefetch_l2((const __global real *)first + j);
+#if BFLOAT_DOT
+    words b_pairs[TILE_WIDTH];
+    EACH_COLUMN(j) b_pairs[j] = ((const __global words *)b)[j];
+    EACH_ROW(i) {
+        const words a_pair = *(const __global unaligned_word *)(a[i] + k);
+        EACH_COLUMN(j) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(a_pair), "v"(b_pairs[j]));
+    }
+#else
+    UNROLLED for (int row = 0; row < STEP_K; row++)
+        add_outer_product(sums, a, k + row, row, b + row * TILE_N, height, width);
+#endif
+}
+
+INLINE void prefetch_bytes(const __global uchar *first, int count)
+{
+    UNROLLED for (int j = 0; j < count; j += LINE_BYTES)
+        prefetch_l2(first + j);
 }
 
 INLINE void multiply_corner(const Tile *tile, int height, int width)
 {
-    const __global real *a[TILE_M];
+    const __global a_packed *a[TILE_M];
     vec sums[TILE_M][TILE_WIDTH];
     EACH_ROW(i) {
         a[i] = row_of_a(tile, i);
@@ -81,28 +111,43 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
     // Prefetches are spread along the loop. A burst would take all of the core's slots for missed cache
     // lines, and hold up the reads of b.
     long rows_prefetched = 0;
+    Upcoming next_b = tile->next_b;
     FOR_LIVE(stretch, tile) {
         long k = stretch.begin;
-        const __global b_element *b = tile->b + k * b_stride;
+        const __global b_packed *b = tile->b + k * b_stride;
+        if (k % STEP_K) {
+            add_outer_product(sums, a, k++, true, b, height, width);
+            b += b_stride;
+        }
 #if !STREAM
-        ROLLED for (; k + LINE(real) <= stretch.end; k += LINE(real)) {
+        ROLLED while (k + LINE(a_packed) <= stretch.end) {
             EACH_ROW(i) prefetch_l2(a[i] + look_ahead + k);
             if (rows_prefetched < tile->rows) {
-                prefetch_row(tile->destination + rows_prefetched * tile->destination_row_bytes);
+                prefetch_bytes(tile->destination + rows_prefetched * tile->destination_row_bytes,
+                               TILE_N * sizeof(real));
                 if (tile->earlier)
-                    prefetch_row(tile->earlier + rows_prefetched * tile->earlier_row);
+                    prefetch_bytes((const __global uchar *)(tile->earlier + rows_prefetched * tile->earlier_row),
+                                   TILE_N * sizeof(real));
                 rows_prefetched++;
             }
-            STEPS_UNROLLED for (int step = 0; step < LINE(real); step++, b += b_stride)
-                add_outer_product(sums, a, k + step, b, height, width);
+            ROLLED for (int i = 0; i < LINE(a_packed); i += STEPS_A_PREFETCH * STEP_K) {
+                ROLLED for (int row = 0; row < next_b.rows; row++, next_b.first += next_b.row_bytes)
+                    prefetch_bytes(next_b.first, TILE_N * sizeof(b_packed));
+                STEPS_UNROLLED for (int step = 0; step < STEPS_A_PREFETCH; step++) {
+                    add_step(sums, a, k, b, height, width);
+                    k += STEP_K, b += STEP_K * b_stride;
+                }
+            }
         }
 #endif
-        ROLLED for (; k < stretch.end; k++, b += b_stride) {
+        ROLLED for (; k + STEP_K <= stretch.end; k += STEP_K, b += STEP_K * b_stride) {
 #if STREAM && TILE_M > 1  // a tile of one row is long enough for the processor's own prefetcher
             prefetch_l2(b + look_ahead);
 #endif
-            add_outer_product(sums, a, k, b, height, width);
+            add_step(sums, a, k, b, height, width);
         }
+        if (PAIRS && k < stretch.end)
+            add_outer_product(sums, a, k, false, b, height, width);
     }
 
     // Adding the earlier sums last, not starting from them, keeps rounding error low on a long k.
@@ -126,8 +171,8 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
 #define COLUMNS_PER_REGISTER 1
 #define TILE_WIDTH TILE_N
 
-INLINE void add_dot_products(vec sums[TILE_M][TILE_N], const __global stored **a, const __global stored **b,
-                             long k, long count, int height, int width)
+INLINE void add_dot_products(vec sums[TILE_M][TILE_N], const __global a_stored **a,
+                             const __global b_stored **b, long k, long count, int height, int width)
 {
     vec b_column[TILE_N];
     EACH_COLUMN(j) b_column[j] = load_some(b[j] + k, 1, count);
@@ -139,7 +184,8 @@ INLINE void add_dot_products(vec sums[TILE_M][TILE_N], const __global stored **a
 
 INLINE void multiply_corner(const Tile *tile, int height, int width)
 {
-    const __global stored *a[TILE_M], *b[TILE_N];
+    const __global a_stored *a[TILE_M];
+    const __global b_stored *b[TILE_N];
     vec sums[TILE_M][TILE_N];
     EACH_ROW(i) {
         a[i] = row_of_a(tile, i);
@@ -171,14 +217,19 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
 
 #endif
 
-// A tile at the edge of the product, or of a mask's block, does half the work if that is enough.
+#define LOW_TILE (TILE_M / 3)
+#define MIDDLE_TILE (2 * TILE_M / 3)
+
+// A tile at the edge of the product, or of a mask's block, does no more than it must.
 OUTLINE void multiply_tile(const Tile *tile)
 {
     if (tile->columns <= TILE_WIDTH / 2 * COLUMNS_PER_REGISTER)
         multiply_corner(tile, TILE_M, TILE_WIDTH / 2);
 #if !DOT
-    else if (tile->rows <= TILE_M / 2)
-        multiply_corner(tile, TILE_M / 2, TILE_WIDTH);
+    else if (tile->rows <= LOW_TILE)
+        multiply_corner(tile, LOW_TILE, TILE_WIDTH);
+    else if (tile->rows <= MIDDLE_TILE)
+        multiply_corner(tile, MIDDLE_TILE, TILE_WIDTH);
 #endif
     else
         multiply_corner(tile, TILE_M, TILE_WIDTH);
