@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import Executor
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from dselect.backends.default import DefaultBackend
 from dselect.backends.discovery import discover
-from dselect.backends.executor import ExecutorBackend, ProcessBackend, ThreadBackend
+from dselect.backends.executor import ExecutorBackend, ProcessBackend, ThreadBackend, runs_here
 from dselect.core import registry
 from dselect.core.backend import BackendBase
 
@@ -17,7 +19,7 @@ __all__: list[str] = []
 # Nobody can hold a resource of a module that has not been imported, so until then its back end is not loaded.
 _OPTIONAL: dict[str, Callable[[], BackendBase]] = {
     "pyopencl": lambda: import_module("dselect.backends.opencl").OpenCLBackend(),
-    "dselect.backends.dask": lambda: import_module("dselect.backends.dask").DaskBackend(),
+    "dselect.backends.dask": lambda: import_module("dselect.backends.dask.backend").DaskBackend(),
 }
 
 
@@ -35,6 +37,13 @@ def shared() -> list[BackendBase]:
 @cache
 def _shared(*imported: bool) -> list[BackendBase]:
     return built_in()
+
+
+def shares_our_memory(resource: Any) -> bool:
+    """Whether a task on `resource` is known to run in this process, and so to see the caller's own arrays."""
+    if isinstance(resource, Executor):
+        return bool(runs_here(resource))
+    return any(each.kind in ("opencl", "torch") and each.accepts(resource) for each in shared())
 
 
 registry.built_ins = registry.BuiltIns(built_in, shared, discover)

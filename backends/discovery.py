@@ -10,7 +10,8 @@ from dselect.backends.executor import HostExecutor
 from dselect.core.errors import warn
 
 if TYPE_CHECKING:
-    from dselect.backends.inventory import Entry
+    from dselect.backends.opencl.drivers import Drivers
+    from dselect.backends.opencl.inventory import Entry
 
 logger = logging.getLogger("dselect")
 
@@ -39,9 +40,11 @@ def discover() -> dict[str, Any]:
     found = survey()
     resources: dict[str, Any] = {HOST_NAME: HostExecutor()} if found.host else {}
     for entry in found.entries:
-        if entry.name is not None and entry.reason is None:
+        if entry.name is not None and entry.device is not None and entry.reason is None:
+            from dselect.opencl.queues import new_queue
+
             try:
-                resources[entry.name] = entry.new_queue()
+                resources[entry.name] = new_queue(entry.device)
             except Exception as error:  # The device has been lost since the probe.
                 logger.warning("leaving out %r, which cannot make a queue: %s", entry.name, error)
     return resources
@@ -56,10 +59,10 @@ def survey() -> Survey:
     if terms and not device_terms:
         return Survey(host, failure=f"not loaded, because DSELECT_DEVICES={setting!r}")
 
-    entries, failure = _inventory.get()
+    entries, failure = _inventory.get(device_terms)
     matches: dict[str, list[Entry]] = {term: [] for term in device_terms}
     if entries:
-        from dselect.backends.inventory import matching, without_duplicates
+        from dselect.backends.opencl.inventory import matching, without_duplicates
 
         matches = {term: matching(entries, term) for term in device_terms}
         wanted = {entry.name for matched in matches.values() for entry in matched}
@@ -81,37 +84,40 @@ def survey() -> Survey:
 
 
 class _Inventory:
-    """The OpenCL devices of this process, probed on first need."""
+    """The OpenCL devices of this process, whose drivers are loaded on first need."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._started = self._forked = self._inherited = False
-        self._found: tuple[list[Entry], str | None] | None = None
+        self._loaded: Drivers | str | None = None
 
-    def get(self) -> tuple[list["Entry"], str | None]:
+    def get(self, terms: list[str]) -> tuple[list["Entry"], str | None]:
+        """The entries, or why there are none."""
         if self._inherited:
             return [], _FORKED
         with self._lock:
-            if self._found is None:
+            if self._loaded is None:
                 self._started = True
-                self._found = self._take()
-            return self._found
+                self._loaded = self._load(terms)
+            return (
+                ([], self._loaded) if isinstance(self._loaded, str) else (self._loaded.entries(terms), None)
+            )
 
-    def _take(self) -> tuple[list["Entry"], str | None]:
+    def _load(self, terms: list[str]) -> "Drivers | str":
         try:
-            from dselect.backends.drivers import any_loaded
-            from dselect.backends.inventory import take_inventory
+            from dselect.backends.opencl.drivers import load_drivers
+            from dselect.backends.opencl.loader import any_loaded
 
             if self._forked and any_loaded():  # The parent used PyOpenCL directly.
-                return [], _FORKED
-            entries = take_inventory()
+                return _FORKED
+            drivers = load_drivers(terms)
+            for entry in drivers.entries(terms):
+                if entry.reason is not None:
+                    logger.info("leaving out %r: %s", entry.model or entry.driver, entry.reason)
         except Exception as error:
             logger.info("OpenCL is unavailable", exc_info=True)
-            return [], f"unavailable ({type(error).__name__}: {error})"
-        for entry in entries:
-            if entry.reason is not None:
-                logger.info("leaving out %r: %s", entry.model or entry.driver, entry.reason)
-        return entries, None
+            return f"unavailable ({type(error).__name__}: {error})"
+        return drivers
 
     def after_fork(self) -> None:
         # The parent's contexts stay referenced, since even releasing one is a call into the driver.

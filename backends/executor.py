@@ -3,17 +3,34 @@
 import os
 import platform
 import sys
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import cache, cached_property, partial
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
-from dselect.backends.remote import Elsewhere, Portability, finish_with, run_and_time
+from dselect.backends.remote import (
+    OUT_REFUSAL,
+    Elsewhere,
+    Portability,
+    Ran,
+    finish_with,
+    has_out,
+    run_and_time,
+)
+from dselect.backends.remote_errors import PackedError
+from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR, BackendBase
 from dselect.core.context import Scope
-from dselect.core.interrupts import shielded
+from dselect.core.errors import NoResourceError
+from dselect.core.interrupts import exposed, shielded
 from dselect.core.job import Job
 from dselect.core.task import Task
+
+T = TypeVar("T")
 
 
 class HostExecutor(ThreadPoolExecutor):
@@ -22,17 +39,21 @@ class HostExecutor(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(max_workers=1, thread_name_prefix="dselect-cpu")
 
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError:
+            if self._shutdown or not lifecycle.exiting:
+                raise
+        # Pools stop when the main thread ends, but the program's other threads may go on for long.
+        return Elsewhere().submit(fn, *args, **kwargs)
+
     def __repr__(self) -> str:
         return "<CPU executor>"
 
 
-class ExecutorBackend(BackendBase):
-    """Any executor. Tasks are timed where they run, and may be pickled on the way."""
-
+class _CpuBackend(BackendBase):
     kind = "cpu"
-
-    def accepts(self, resource: Any) -> bool:
-        return isinstance(resource, Executor)
 
     def concurrency(self, resource: Executor) -> int:
         return getattr(resource, "_max_workers", None) or 1  # Executors have no public way to ask.
@@ -43,6 +64,31 @@ class ExecutorBackend(BackendBase):
     def identity(self, resource: Executor) -> str:
         return f"{processor_name()}, {type(resource).__name__} of {self.concurrency(resource)}"
 
+
+class ThreadBackend(_CpuBackend):
+    claims_jobs = True
+
+    def accepts(self, resource: Any) -> bool:
+        return _is_thread_pool(resource)
+
+    def submit(self, resource: Executor, job: Job) -> None:
+        if job.is_launcher:
+            _launch(job)
+        else:
+            resource.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
+
+
+class ExecutorBackend(_CpuBackend):
+    """Any executor. Whether it runs tasks in this process is known only once it has run one."""
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, Executor)
+
+    def call_refusal(
+        self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
+        return OUT_REFUSAL if runs_here(resource) is False and has_out(task, "cpu", args, kwargs) else None
+
     def submit(self, resource: Executor, job: Job) -> None:
         if job.is_launcher:
             _launch(job)
@@ -50,42 +96,36 @@ class ExecutorBackend(BackendBase):
             shielded(self._submit_task, resource, job)
 
     def _submit_task(self, executor: Executor, job: Job) -> None:
-        scope = _TravellingScope(job.resource, executor, self)
-        future = executor.submit(run_and_time, scope, job.implementation, job.args, job.kwargs)
-        future.add_done_callback(partial(end_with, job, finish_with))
-
-
-class ThreadBackend(ExecutorBackend):
-    claims_jobs = True
-
-    def accepts(self, resource: Any) -> bool:
-        # A pool of interpreters is a `ThreadPoolExecutor` too, but pickles its tasks.
-        return (
-            isinstance(resource, ThreadPoolExecutor) and type(resource).__name__ != "InterpreterPoolExecutor"
-        )
-
-    def submit(self, resource: Executor, job: Job) -> None:
-        if job.queues:
-            resource.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
-        else:
-            _launch(job)
+        future = executor.submit(_run, _Errand(job))
+        future.add_done_callback(partial(end_with, job, partial(_finish_task, executor)))
 
 
 class ProcessBackend(ExecutorBackend):
-    @cached_property
-    def _portability(self) -> Portability:
-        from multiprocessing.reduction import ForkingPickler
-
-        return Portability(ForkingPickler.dumps)
-
     def accepts(self, resource: Any) -> bool:
-        process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
-        return process is not None and isinstance(resource, process.ProcessPoolExecutor)
+        return _is_process_pool(resource)
 
     def call_refusal(
         self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
-        return self._portability.refusal(task, self.kind, args, kwargs)
+        return _portability().refusal(task, self.kind, args, kwargs)
+
+
+def runs_here(executor: Executor) -> bool | None:
+    """Whether its tasks share this process's memory. None until that has been seen."""
+    if _is_thread_pool(executor) or isinstance(executor, Elsewhere):
+        return True
+    with suppress(TypeError):  # It cannot be hashed.
+        return False if _is_process_pool(executor) else _seen_to_run_here.get(executor)
+    return None
+
+
+_seen_to_run_here: WeakKeyDictionary[Executor, bool] = WeakKeyDictionary()
+
+
+def pickling_refusal(resource: Any, function: Any, role: str = "a function that it is given") -> str | None:
+    """Why `function`, an argument of a task, cannot go to `resource`. A function is pickled by name alone."""
+    is_sent = isinstance(function, FunctionType) and _is_process_pool(resource)
+    return _portability().pickling_refusal(function, role) if is_sent else None
 
 
 @cache
@@ -96,13 +136,6 @@ def processor_name() -> str:
     except (OSError, StopIteration):
         model = platform.processor() or platform.machine()
     return f"{model} ({os.cpu_count()} cores)"
-
-
-class _TravellingScope(Scope):
-    """An executor cannot be pickled, so in another process a stand-in takes its place."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Scope, (Elsewhere(),)
 
 
 def end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) -> None:
@@ -117,6 +150,23 @@ def end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) 
 
 def finish_launch(job: Job, result: Any) -> None:
     job.finish(result, job.unqueued_seconds())
+
+
+def _is_thread_pool(resource: Any) -> bool:
+    # A pool of interpreters is a `ThreadPoolExecutor` too, but pickles its tasks.
+    return isinstance(resource, ThreadPoolExecutor) and type(resource).__name__ != "InterpreterPoolExecutor"
+
+
+def _is_process_pool(resource: Any) -> bool:
+    process = sys.modules.get("concurrent.futures.process")  # Importing it would slow every start.
+    return process is not None and isinstance(resource, process.ProcessPoolExecutor)
+
+
+@cache
+def _portability() -> Portability:
+    from multiprocessing.reduction import ForkingPickler
+
+    return Portability(ForkingPickler.dumps)
 
 
 def _launch(job: Job) -> None:
@@ -134,3 +184,48 @@ def _end_if_never_run(job: Job, future: Future[None]) -> None:
             job.withdraw()
         elif (error := future.exception()) is not None:
             job.abandon(error)
+
+
+class _Errand:
+    """A task on its way through an executor. A copy of it, pickled or forked, has no job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.pid = os.getpid()
+        self.call = job.implementation, job.args, job.kwargs
+        self.has_out = has_out(job.task, "cpu", job.args, job.kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"job": None}
+
+
+class _Reply(NamedTuple):
+    """Errors come back as values, since executors mangle some and are broken by others."""
+
+    ran_here: bool
+    outcome: Ran | PackedError | BaseException
+
+
+def _run(errand: _Errand) -> _Reply:
+    if (job := errand.job) is not None and errand.pid == os.getpid():
+        try:
+            started = time.perf_counter()
+            result = exposed(job.run)
+            return _Reply(True, Ran(result, time.perf_counter() - started - job.transfer_seconds))
+        except BaseException as error:
+            return _Reply(True, error)
+    if errand.has_out:
+        return _Reply(False, NoResourceError(f"the task has not run: its executor {OUT_REFUSAL}"))
+    try:
+        return _Reply(False, run_and_time(Scope(Elsewhere()), *errand.call))
+    except BaseException as error:
+        return _Reply(False, PackedError(error))
+
+
+def _finish_task(executor: Executor, job: Job, reply: _Reply) -> None:
+    with suppress(TypeError):
+        _seen_to_run_here[executor] = reply.ran_here
+    if isinstance(reply.outcome, Ran):
+        finish_with(job, reply.outcome)
+    else:
+        job.fail(reply.outcome.unpack() if isinstance(reply.outcome, PackedError) else reply.outcome)

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,9 +18,9 @@ class Ran(NamedTuple):
 
     result: Any
     seconds: float
-    notes: list[str]
-    transfer_seconds: float
-    transfer_bytes: int
+    notes: Sequence[str] = ()
+    transfer_seconds: float = 0.0
+    transfer_bytes: int = 0
 
 
 class Elsewhere(Executor):
@@ -51,38 +51,50 @@ def finish_with(job: Job, ran: Ran) -> None:
     )
 
 
-class Portability:
-    """Says which calls cannot go to another process. What depends on the task alone is worked out once."""
-
-    def __init__(self, pickle: Callable[[Any], object]) -> None:
-        self._pickle = pickle
-        self._known: WeakKeyDictionary[Task, dict[str, tuple[str | None, list[str]]]] = WeakKeyDictionary()
-
-    def refusal(self, task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        by_kind = self._known.setdefault(task, {})
-        if kind not in by_kind:
-            function = task.implementations[kind]
-            by_kind[kind] = self._pickling_refusal(function), _parameters(function)[kind != "cpu" :]
-        pickling_refusal, parameters = by_kind[kind]
-        bound = unwrap(task.implementations[kind])[2]
-        out = (bound | dict(zip(parameters, args, strict=False)) | kwargs).get("out")
-        if any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,))):
-            return "is another process, which would write to a copy of out= (use the returned array instead)"
-        return pickling_refusal
-
-    def _pickling_refusal(self, function: Callable[..., Any]) -> str | None:
-        try:
-            self._pickle(function)
-        except Exception as error:
-            return (
-                f"is another process, and the task cannot be pickled ({error}): "
-                "use a top-level function that captures only plain data"
-            )
-        return None
+OUT_REFUSAL = "is another process, which would write to a copy of out= (use the returned array instead)"
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def has_out(task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call gives an array as `out`, by keyword, by position or through `functools.partial`."""
+    function = task.implementations[kind]
+    by_kind = _parameters.setdefault(task, {})
+    if kind not in by_kind:
+        by_kind[kind] = _parameter_names(function)[kind != "cpu" :]
+    out = (unwrap(function)[2] | dict(zip(by_kind[kind], args, strict=False)) | kwargs).get("out")
+    return any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,)))
+
+
+_parameters: WeakKeyDictionary[Task, dict[str, list[str]]] = WeakKeyDictionary()
+
+
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
     try:
         return list(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return []
+
+
+class Portability:
+    """Says which calls cannot go to another process. Each implementation is pickled once, to find out."""
+
+    def __init__(self, pickle: Callable[[Any], object]) -> None:
+        self._pickle = pickle
+        self._known: WeakKeyDictionary[Task, dict[str, str | None]] = WeakKeyDictionary()
+
+    def refusal(self, task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if has_out(task, kind, args, kwargs):
+            return OUT_REFUSAL
+        by_kind = self._known.setdefault(task, {})
+        if kind not in by_kind:
+            by_kind[kind] = self.pickling_refusal(task.implementations[kind], "the task")
+        return by_kind[kind]
+
+    def pickling_refusal(self, function: Callable[..., Any], role: str) -> str | None:
+        try:
+            self._pickle(function)
+        except Exception as error:
+            return (
+                f"is another process, and {role} cannot be pickled ({error}): "
+                "use a top-level function that captures only plain data"
+            )
+        return None

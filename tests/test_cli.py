@@ -111,7 +111,7 @@ def test_the_demo_fails_on_a_wrong_result(wrong, short_demo, monkeypatch, capsys
 
 
 def test_without_opencl_the_demo_runs_and_says_how_to_get_it(short_demo, monkeypatch, capsys):
-    monkeypatch.setattr("dselect.backends.discovery._inventory.get", lambda: ([], None))
+    monkeypatch.setattr("dselect.backends.discovery._inventory.get", lambda terms: ([], None))
     assert cli.main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert "results match NumPy" in printed

@@ -21,7 +21,8 @@ from dselect.testing import check_backend
 distributed = pytest.importorskip("distributed")
 
 from dselect.backends import dask as dask_backend  # noqa: E402
-from dselect.backends.dask_parcel import PackedError, Parcel  # noqa: E402
+from dselect.backends.dask.backend import DaskBackend  # noqa: E402
+from dselect.backends.dask.parcel import Parcel  # noqa: E402
 
 POLICIES = [
     ds.FixedResourcePolicy,
@@ -119,7 +120,7 @@ def test_every_policy_works_beside_local_resources(policy_type, cpus):
 
 
 def test_the_back_end_conforms(cpus):
-    check_backend(dask_backend.DaskBackend(), cpus["dask:0/cpu"])
+    check_backend(DaskBackend(), cpus["dask:0/cpu"])
 
 
 def test_equal_calls_each_run_and_arguments_are_not_read_as_graphs(one_cpu):
@@ -191,7 +192,7 @@ def test_an_opencl_error_keeps_its_type_and_the_worker_says_whose_fault_it_is(re
         bug = policy.submit(ds.Task("bug", opencl=lambda queue: cl.Buffer(queue.context, 0, 0))).exception()
     assert (type(fault), type(bug)) == (cl.RuntimeError, cl.LogicError)
     assert "INVALID_BUFFER_SIZE" in str(bug)
-    assert [dask_backend.DaskBackend().is_fault(error) for error in (fault, bug)] == [True, False]
+    assert [DaskBackend().is_fault(error) for error in (fault, bug)] == [True, False]
 
 
 def parcels_on(dask_worker):
@@ -206,7 +207,7 @@ def test_a_resident_operand_crosses_once_per_worker_and_is_released_with_it(clie
         submissions = [policy.submit(task(lambda w: (worker_name(), id(w))), weights) for _ in range(8)]
     assert len({submission.result() for submission in submissions}) == 2
     assert sorted(timing.transfer_bytes for timing in policy.timings) == [0] * 6 + [weights.nbytes] * 2
-    assert dask_backend.DaskBackend().bytes_to_transfer(cpus["dask:0/cpu"], (weights,), {}) == 0
+    assert DaskBackend().bytes_to_transfer(cpus["dask:0/cpu"], (weights,), {}) == 0
     assert list(client.run(parcels_on).values()) == [1, 1]
 
     del weights
@@ -249,11 +250,6 @@ class Picky(Exception):
         self.lock = threading.Lock()
 
 
-class Prefixed(Exception):
-    def __init__(self, text):
-        super().__init__(f"prefix {text}")
-
-
 def test_an_exception_has_its_own_type_and_the_workers_traceback(one_cpu):
     def deep_inside():
         raise Picky(3, column=4)
@@ -261,24 +257,7 @@ def test_an_exception_has_its_own_type_and_the_workers_traceback(one_cpu):
     error = one_cpu.submit(task(deep_inside)).exception()
     assert (type(error), str(error), error.row) == (Picky, "bad cell 3:4", 3)
     assert "in deep_inside" in "".join(traceback.format_exception(error))
-    assert not dask_backend.DaskBackend().is_fault(error)
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        KeyError("k"),
-        Prefixed("x"),
-        FileNotFoundError(2, "gone", "f"),
-        ValueError(threading.Lock()),
-        SystemExit(3),
-    ],
-    ids=lambda error: type(error).__name__,
-)
-def test_awkward_exceptions_keep_their_type_and_message(error):
-    with pytest.raises(type(error)) as raised:
-        PackedError(error).reraise()
-    assert str(raised.value) == str(error)
+    assert not DaskBackend().is_fault(error)
 
 
 def test_a_task_that_cannot_be_pickled_runs_locally_or_is_refused(cpus, one_cpu):
@@ -314,6 +293,20 @@ def test_an_output_array_is_never_silently_left_unwritten(cpus, one_cpu):
     np.testing.assert_array_equal(out, -a)
 
 
+def test_dasks_own_executor_refuses_out_and_gives_errors_and_results_as_a_thread_would(client):
+    def fail():
+        raise Picky(3, column=4)
+
+    out, negate = np.zeros(3), task(np.negative)
+    with client.get_executor() as pool, ds.FixedResourcePolicy([pool]) as policy:
+        with pytest.raises(ds.NoResourceError, match="copy of out"):
+            policy.submit_and_wait(negate, np.ones(3), out=out)
+        assert policy.submit(task(fail)).exception().row == 3
+        for size in (5, 300_000):
+            assert policy.submit_and_wait(task(np.ravel), np.ones(size)).flags.writeable
+            assert policy.submit_and_wait(negate, np.ones(size)).flags.writeable
+
+
 def test_a_killed_worker_is_a_fault_that_retries_move_from_and_its_restart_is_used(cpus, tmp_path):
     def record_and_wait(weights, label):
         with open(tmp_path / f"{label}-on-{worker_name()}", "a") as file:
@@ -347,8 +340,8 @@ def test_a_killed_worker_is_a_fault_that_retries_move_from_and_its_restart_is_us
 
 
 def test_a_ticket_for_an_earlier_worker_at_the_same_address_is_not_run(client):
-    from dselect.backends import dask_worker
-    from dselect.backends.dask_parcel import pack
+    from dselect.backends.dask import worker as dask_worker
+    from dselect.backends.dask.parcel import pack
 
     ticket = dask_worker.Ticket("the previous worker", "cpu", False)
     assert client.submit(dask_worker.serve, ticket, pack((abs, (1,), {})), pure=False).result() is None
@@ -370,7 +363,7 @@ def test_closing_the_client_fails_tasks_and_hangs_none(client, tmp_path):
 
 def test_a_worker_that_cannot_describe_itself_is_left_out_with_a_warning(client, cpus):
     def set_devices(value):
-        from dselect.backends import dask_worker
+        from dselect.backends.dask import worker as dask_worker
 
         os.environ["DSELECT_DEVICES"] = value
         dask_worker._discover_once.cache_clear()

@@ -13,7 +13,9 @@ import pyopencl as cl
 import pytest
 
 import dselect as ds
-from dselect.backends import discovery, drivers, inventory
+from dselect.backends import discovery
+from dselect.backends.opencl import drivers, loader, probe, rehearsal
+from dselect.opencl import queues
 
 SURVEY = "from dselect.cli import main; main(['devices', '--json'])"
 
@@ -26,7 +28,7 @@ def run_python(code, **environment):
 
 
 def working_libraries():
-    return drivers._registered_libraries() + drivers._intel_from_pypi()
+    return loader.registered_libraries() + loader.intel_from_pypi()
 
 
 @pytest.fixture
@@ -65,8 +67,8 @@ def test_each_call_gives_new_queues_on_the_same_contexts(cl_device):
 
 def test_a_driver_that_crashes_is_left_out_and_the_others_stay(cl_device, compile_driver):
     library = compile_driver("abort()")
-    with drivers._loader_limited_to([str(library), *working_libraries()]) as loader:
-        found = json.loads(run_python(SURVEY, **loader))
+    with loader.limited_to([str(library), *working_libraries()]) as settings:
+        found = json.loads(run_python(SURVEY, **settings))
     assert cl_device.name.strip() in [device["model"] for device in found["devices"]]
     [bad] = [entry for entry in found["left_out"] if entry["driver"] == str(library)]
     assert bad["reason"].startswith("crashed")
@@ -75,9 +77,9 @@ def test_a_driver_that_crashes_is_left_out_and_the_others_stay(cl_device, compil
 
 def test_a_driver_that_hangs_is_given_up_on(compile_driver, monkeypatch):
     library = str(compile_driver("sleep(600)"))
-    monkeypatch.setattr(drivers, "PROBE_TIMEOUT_SECONDS", 1)
-    with drivers._loader_limited_to([library]) as loader:
-        assert drivers._rehearse(loader, [library]).death == "did not answer in 1 s"
+    monkeypatch.setattr(rehearsal, "TIMEOUT_SECONDS", 1)
+    with loader.limited_to([library]) as settings:
+        assert rehearsal.rehearse(settings, [library], []).death == "did not answer in 1 s"
 
 
 def test_a_driver_whose_library_is_gone_is_named(tmp_path):
@@ -104,7 +106,7 @@ def test_a_pyopencl_that_cannot_be_imported_leaves_the_cpu():
 def test_devices_work_without_a_writable_home(cl_device):
     code = """
         import dselect as ds
-        from dselect.backends.probe import device_fault
+        from dselect.backends.opencl.probe import device_fault
         print(device_fault(list(ds.discover().values())[1].device))
     """
     # Not even root can make a folder under /dev/null.
@@ -126,8 +128,8 @@ def test_a_forked_child_gets_devices_only_if_its_parent_loaded_no_driver(
             os._exit(0)
         os.wait()
     """
-    with drivers._loader_limited_to(working_libraries()) as loader:
-        assert run_python(code, OCL_ICD_VENDORS=loader["OCL_ICD_VENDORS"]) == f"{child_has_devices}\n"
+    with loader.limited_to(working_libraries()) as settings:
+        assert run_python(code, OCL_ICD_VENDORS=settings["OCL_ICD_VENDORS"]) == f"{child_has_devices}\n"
 
 
 def test_asking_for_the_cpu_alone_loads_no_driver():
@@ -139,36 +141,145 @@ def test_intels_runtime_is_tried_with_no_set_up_beside_the_other_drivers(cl_devi
     library = tmp_path / "lib" / "libintelocl.so"
     library.parent.mkdir()
     library.touch()
-    with drivers._loader_limited_to(working_libraries()) as loader:
-        found = json.loads(run_python(f"import sys; sys.prefix = {str(tmp_path)!r}; {SURVEY}", **loader))
+    with loader.limited_to(working_libraries()) as settings:
+        found = json.loads(run_python(f"import sys; sys.prefix = {str(tmp_path)!r}; {SURVEY}", **settings))
     assert str(library) in [entry["driver"] for entry in found["left_out"]]
     assert cl_device.name.strip() in [device["model"] for device in found["devices"]]
 
 
+def test_one_library_under_two_names_is_one_driver(cl_device):
+    with loader.limited_to(working_libraries() * 2) as settings:
+        found = json.loads(run_python(SURVEY, **settings))
+    assert len(found["devices"]) == len(ds.discover())
+
+
+def test_pyopencls_own_cache_costs_no_device_however_it_is_broken(cl_device, tmp_path):
+    (tmp_path / "pytools").touch()  # Not even root can write into a file.
+    (tmp_path / "pyopencl").touch()
+    code = """
+        import dselect as ds
+        from dselect.backends.opencl.probe import device_fault
+        print(device_fault(list(ds.discover().values())[1].device))
+    """
+    assert run_python(code, XDG_CACHE_HOME=str(tmp_path)) == "None\n"
+
+
+def test_a_cache_that_crashes_pocl_is_done_without(cl_device, tmp_path):
+    if "Portable" not in cl_device.platform.name:
+        pytest.skip("needs PoCL")
+    code = "import logging, sys, dselect as ds; logging.basicConfig(stream=sys.stdout); print(*ds.discover())"
+    healthy = run_python(code, POCL_CACHE_DIR=str(tmp_path))
+    for library in tmp_path.rglob("*.so"):
+        os.truncate(library, 100)
+    warning, names = run_python(code, POCL_CACHE_DIR=str(tmp_path)).splitlines()
+    assert f"delete {tmp_path}" in warning
+    assert names == healthy.strip()
+
+
+@pytest.mark.parametrize("discover", ["ds.discover()", "ThreadPoolExecutor().submit(ds.discover).result()"])
+def test_the_programs_signal_handlers_survive(cl_device, discover):
+    code = f"""
+        import signal, dselect as ds
+        from concurrent.futures import ThreadPoolExecutor
+        heard = []
+        handled = [signal.SIGUSR1, signal.SIGQUIT, signal.SIGXCPU, signal.SIGTERM]
+        for number in handled:
+            signal.signal(number, lambda number, frame: heard.append(number))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        assert len({discover}) > 1
+        for number in [*handled, signal.SIGXFSZ] * 2:
+            signal.raise_signal(number)
+        print(heard == handled * 2)
+    """
+    assert run_python(code) == "True\n"
+
+
+class StandIn:
+    """As much of a device or a platform as discovery asks about."""
+
+    def __init__(self, name, **answers):
+        vars(self).update(name=name, vendor_id=1, extensions="", type=cl.device_type.GPU, fault=None)
+        vars(self).update(answers)
+
+
 @pytest.fixture
-def workstation(monkeypatch):
-    """A made-up machine: twin GPUs and an Intel processor, each under two drivers."""
+def machine(monkeypatch):
+    """Makes up a machine from each driver's devices. `discover.touched` are those that got a context."""
 
-    def device(driver, name, kind):
-        described = SimpleNamespace(platform=driver, name=name, type=kind, vendor_id=1, extensions="")
-        return drivers.Probed(driver, driver, described, None)
+    def make(devices_by_driver):
+        listed = []
+        for driver, devices in devices_by_driver.items():
+            platform = StandIn(driver)
+            for position, device in enumerate(devices):
+                device.platform = platform
+                listed.append(probe.Listed(f"{driver}|{position}", driver, device))
 
-    gpu, cpu = cl.device_type.GPU, cl.device_type.CPU
-    probed = [
-        device("Intel(R) OpenCL", "Intel Xeon", cpu),
-        device("PoCL 3.1", "pthread-Intel Xeon", cpu),
-        *[device(driver, "Radeon", gpu) for driver in ("rusticl", "rusticl", "AMD APP", "AMD APP")],
-    ]
-    monkeypatch.setattr(inventory, "probe_devices", lambda: probed)
-    monkeypatch.setattr(cl, "Context", lambda devices: SimpleNamespace(devices=devices))
-    monkeypatch.setattr(cl, "CommandQueue", lambda context, device, properties: device.platform)
-    monkeypatch.setattr(discovery, "_inventory", discovery._Inventory())
+        def discover(setting=""):
+            monkeypatch.setenv("DSELECT_DEVICES", setting)
+            return {name: "NumPy" if name == "cpu" else d.platform.name for name, d in ds.discover().items()}
 
-    def discover(setting):
-        monkeypatch.setenv("DSELECT_DEVICES", setting)
-        return {name: "NumPy" if name == "cpu" else driver for name, driver in ds.discover().items()}
+        touched = discover.touched = set()
+        monkeypatch.setattr(
+            drivers, "load_drivers", lambda terms: drivers.Drivers(listed, rehearsal.Findings())
+        )
+        monkeypatch.setattr(probe, "device_fault", lambda device: touched.add(device) or device.fault)
+        monkeypatch.setattr(queues, "new_queue", lambda device: touched.add(device) or device)
+        monkeypatch.setattr(discovery, "_inventory", discovery._Inventory())
+        return discover
 
-    return discover
+    return make
+
+
+@pytest.fixture
+def workstation(machine):
+    """Twin GPUs and an Intel processor, each under two drivers."""
+    return machine(
+        {
+            "Intel(R) OpenCL": [StandIn("Intel Xeon", type=cl.device_type.CPU)],
+            "PoCL 3.1": [StandIn("pthread-Intel Xeon", type=cl.device_type.CPU)],
+            "rusticl": [StandIn("Radeon"), StandIn("Radeon")],
+            "AMD APP": [StandIn("Radeon"), StandIn("Radeon")],
+        }
+    )
+
+
+def rocm(chip, bus):
+    return StandIn(chip, extensions="cl_amd_device_attribute_query", topology_amd=SimpleNamespace(bus=bus))
+
+
+@pytest.mark.parametrize(
+    ("vendors", "mesas", "mesas_offered"),
+    [
+        ([rocm("gfx1103", 3)], ["AMD Radeon 780M (radeonsi, gfx1103_r1, LLVM 17.0.6)"], 0),
+        ([rocm("gfx1035:xnack-", 3)], ["AMD Radeon Graphics (radeonsi, rembrandt, LLVM 15.0.7)"], 0),
+        ([rocm("gfx1100", 3)], ["AMD Radeon Graphics (rembrandt, LLVM 15.0.7)"], 1),
+        ([rocm("gfx1030", 3), rocm("gfx1030", 4)], ["Radeon (navi21)"] * 3, 1),
+        ([StandIn("Intel(R) Iris(R) Xe Graphics")], ["Mesa Intel(R) Xe Graphics (TGL GT2)"], 0),
+        ([StandIn("GeForce", vendor_id=2)], ["Mesa Intel(R) Xe Graphics (TGL GT2)"], 1),
+    ],
+)
+def test_a_card_that_mesa_names_its_own_way_appears_once(machine, vendors, mesas, mesas_offered):
+    discover = machine({"rusticl": list(map(StandIn, mesas)), "vendor": vendors})
+    assert list(discover().values()) == ["NumPy"] + ["vendor"] * len(vendors) + ["rusticl"] * mesas_offered
+
+
+def test_a_processor_with_memory_of_its_own_is_not_this_machines(machine):
+    here, remote = (StandIn("Xeon", type=cl.device_type.CPU, host_unified_memory=each) for each in (1, 0))
+    assert list(machine({"PoCL 3.1": [here], "PoCL 6.0": [remote]})()) == ["cpu", "cl-cpu0", "cl-cpu1"]
+
+
+@pytest.mark.parametrize(("setting", "wanted"), [("gpu1", [1]), ("gpu0,gpu2", [0, 2]), ("cl-cpu", [3])])
+def test_a_hidden_device_gets_no_context(machine, setting, wanted):
+    devices = [*(StandIn("A100") for _ in range(3)), StandIn("Xeon", type=cl.device_type.CPU)]
+    discover = machine({"NVIDIA CUDA": devices[:3], "PoCL 3.1": devices[3:]})
+    assert len(discover(setting)) == len(wanted)
+    assert discover.touched == {devices[position] for position in wanted}
+
+
+def test_a_name_means_the_same_device_behind_a_broken_one_whatever_is_hidden(machine):
+    devices = {"a": [StandIn("old", fault="cannot compile")], "b": [StandIn("new")], "c": [StandIn("newer")]}
+    assert machine(devices)("gpu1") == {"gpu1": "c"}
+    assert machine(devices)("") == {"cpu": "NumPy", "gpu0": "b", "gpu1": "c"}
 
 
 def test_twins_both_appear_but_each_processor_only_once(workstation):

@@ -1,7 +1,11 @@
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+import traceback
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -121,3 +125,116 @@ def test_default_back_end_waits_off_the_submitting_thread():
         assert policy.submit(lambda resource: 5).result(0) == 5
         event.set()
         assert submission.result(10) is event
+
+
+class Wrapper(Executor):
+    """Another library's executor, of which dselect knows nothing."""
+
+    def __init__(self, pool):
+        self.submit = pool.submit
+
+
+def test_out_is_filled_on_an_unknown_executor_of_threads():
+    out = np.zeros(2)
+    with ThreadPoolExecutor(1) as pool, ds.FixedResourcePolicy([Wrapper(pool)]) as policy:
+        for _ in range(2):
+            policy.submit_and_wait(ds.Task("increment", cpu=increment), out)
+    assert out.tolist() == [2, 2]
+
+
+def test_out_is_refused_on_an_unknown_executor_of_processes_which_is_then_passed_over(processes):
+    out, task, unknown = np.zeros(2), ds.Task("increment", cpu=increment), Wrapper(processes)
+    with ds.FixedResourcePolicy([unknown]) as policy, pytest.raises(ds.NoResourceError, match="copy of out"):
+        policy.submit_and_wait(task, out)
+    with ThreadPoolExecutor(1) as threads, ds.RoundRobinPolicy([unknown, threads]) as policy:
+        for _ in range(2):
+            policy.submit_and_wait(task, out=out)
+    assert out.tolist() == [2, 2]
+
+
+class Picky(Exception):
+    def __init__(self, row, *, column):
+        super().__init__(f"bad cell {row}:{column}")
+        self.row = row
+        self.lock = threading.Lock()
+
+
+class Missing(FileNotFoundError):
+    def __init__(self, path):
+        super().__init__(2, "gone", path)
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+class Slotted(Exception):
+    __slots__ = ("row",)
+
+    def __init__(self):
+        self.row = 3
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    row: int
+
+
+ERRORS = {
+    "picky": lambda: Picky(3, column=4),
+    "os": lambda: Missing("f"),
+    "falsy": Falsy,
+    "slots": Slotted,
+    "frozen": lambda: Frozen(row=3),
+    "group": lambda: ExceptionGroup("two", [Picky(3, column=4), KeyError("k")]),
+    "unicode": lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+    "import": lambda: ImportError("no such", name="module"),
+    "exit": lambda: SystemExit(3),
+    "stop": lambda: StopIteration(5),
+}
+
+
+def raise_error(name):
+    raise ERRORS[name]() from KeyError("why")
+
+
+def facts(error):
+    names = ("row", "errno", "filename", "name", "code", "value", "reason")
+    members = [facts(member) for member in getattr(error, "exceptions", ())]
+    return type(error), str(error), [getattr(error, name, None) for name in names], members
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_an_error_arrives_from_a_process_as_from_a_thread(processes, name):
+    with ds.FixedResourcePolicy([processes]) as policy:
+        error = policy.submit(ds.Task("raise", cpu=raise_error), name).exception(20)
+    assert facts(error) == facts(ERRORS[name]())
+    assert facts(error.__cause__) == facts(KeyError("why"))
+    assert not error or "in raise_error" in "".join(traceback.format_exception(error))  # It skips falsy ones.
+
+
+def raise_what_cannot_travel():
+    class Local(ValueError):
+        pass
+
+    raise Local("held", threading.Lock())
+
+
+def test_an_error_of_a_class_that_cannot_travel_arrives_as_its_base(processes):
+    with ds.FixedResourcePolicy([processes]) as policy, pytest.raises(ValueError, match=r"held.*lock"):
+        policy.submit_and_wait(ds.Task("raise", cpu=raise_what_cannot_travel))
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_use_every_discovered_resource(cl_device):
+    code = """if True:
+        import threading, dselect as ds
+        def serve():
+            threading.main_thread().join()
+            with ds.RoundRobinPolicy() as policy:
+                task = ds.Task("kind", cpu=lambda: "cpu", opencl=lambda queue: "opencl")
+                print(policy.submit_and_wait(task), policy.submit_and_wait(task))
+        threading.Thread(target=serve).start()
+    """
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert child.stdout == "cpu opencl\n", child.stderr

@@ -1,5 +1,7 @@
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -7,6 +9,8 @@ import pytest
 from manual import counts
 
 import dselect as ds
+from dselect.backends.opencl.lane import tick_seconds
+from dselect.opencl import queues
 
 PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
@@ -153,3 +157,100 @@ def test_sub_devices_are_separate_silicon_and_whole_processors_are_not(cl_device
         for value, host in enumerate(hosts, 1):
             policy.submit(ds.Task("fill", opencl=fill), host, value)
     assert [set(host) for host in hosts] == [{1}, {2}]
+
+
+def driver_error(routine, code):
+    return (cl.LogicError if code <= -30 else cl.RuntimeError)(cl._cl._ErrorRecord(routine, code, ""))
+
+
+@pytest.mark.parametrize(
+    ("routine", "code", "is_fault"),
+    [
+        ("clFinish", -36, True),
+        ("clEnqueueReadBuffer", -36, True),
+        ("clWaitForEvents", -9999, True),
+        ("clEnqueueNDRangeKernel", -5, True),
+        ("clEnqueueNDRangeKernel", -54, False),
+        ("clEnqueueNDRangeKernel", -34, False),
+        ("clSetKernelArg", -51, False),
+    ],
+)
+def test_a_crashed_device_is_rested_and_a_misused_one_is_not(queue, routine, code, is_fault):
+    def fail(queue):
+        raise driver_error(routine, code)
+
+    task = ds.Task("step", cpu=int, opencl=fail)
+    with ThreadPoolExecutor(1) as cpu, ds.RoundRobinPolicy([queue, cpu]) as policy:
+        failures = sum(policy.submit(task).exception() is not None for _ in range(20))
+    assert (failures < 10) == is_fault
+
+
+@pytest.fixture
+def broken(monkeypatch):
+    """The queues and contexts in this set fail every `finish`, as NVIDIA's do after a crash."""
+    broken, finish = set(), cl.CommandQueue.finish
+
+    def finish_or_fail(queue):
+        if broken & {queue, queue.context}:
+            raise driver_error("clFinish", -36)
+        finish(queue)
+
+    monkeypatch.setattr(cl.CommandQueue, "finish", finish_or_fail)
+    monkeypatch.setattr(queues, "_contexts", {})
+    return broken
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+@pytest.mark.parametrize("part", ["queue", "context"])
+def test_a_discovered_queue_or_context_that_stays_broken_is_replaced(cl_device, broken, part, as_task):
+    def use(queue):
+        queue.finish()
+        return queue
+
+    step = ds.Task("use", opencl=use) if as_task else use
+    queue = list(ds.discover().values())[1]
+    with ds.FixedResourcePolicy([queue]) as policy:
+        assert policy.submit_and_wait(step) is queue
+        broken.add(queue if part == "queue" else queue.context)
+        assert isinstance(policy.submit(step).exception(), cl.Error)
+        replacement = policy.submit_and_wait(step)
+    assert (replacement.context == queue.context) == (part == "queue")
+    assert list(ds.discover().values())[1].context == replacement.context
+
+
+def test_a_passing_fault_replaces_nothing_and_nor_does_a_fault_of_the_programs_own_queue(queue, broken):
+    def fail(queue):
+        raise driver_error("clEnqueueNDRangeKernel", -5)
+
+    broken.add(queue)
+    for each in (queue, list(ds.discover().values())[1]):
+        seen = []
+        with ds.FixedResourcePolicy([each]) as policy:
+            policy.submit(ds.Task("fail", opencl=fail)).exception()
+            policy.submit(ds.Task("look", opencl=seen.append)).exception()
+        assert seen[0] is each
+
+
+@pytest.mark.parametrize(
+    ("platform", "model", "nanoseconds"),
+    [("Apple", "Apple M2", 41.7), ("Apple", "AMD Radeon Pro 5500M", 1), ("rusticl", "Apple M1 (G13G B1)", 1)],
+)
+def test_only_apples_driver_on_apples_chips_counts_in_ticks(platform, model, nanoseconds):
+    device = SimpleNamespace(platform=SimpleNamespace(name=platform), name=model)
+    assert round(tick_seconds(device) * 1e9, 1) == nanoseconds
+
+
+def test_a_dropped_policy_leaves_no_thread(cl_device):
+    before = set(threading.enumerate())
+    policy = ds.EarliestFinishPolicy()
+    policy.submit_and_wait(ds.Task("on the CPU", cpu=int))
+    policy.submit_and_wait(ds.Task("on the device", opencl=id))
+    policy.submit_and_wait(id)
+    started = set(threading.enumerate()) - before
+    del policy
+    for _ in range(100):
+        gc.collect()
+        started = {thread for thread in started if thread.join(0.02) or thread.is_alive()}
+        if not started:
+            break
+    assert not started

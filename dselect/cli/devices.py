@@ -15,7 +15,7 @@ from dselect.backends.discovery import HOST_NAME, Survey, survey
 from dselect.cli import output
 
 if TYPE_CHECKING:
-    from dselect.backends.inventory import Entry
+    from dselect.backends.opencl.inventory import Entry
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +90,7 @@ def _describe_host() -> dict[str, Any]:
 
 def _describe_opencl(entry: "Entry") -> dict[str, Any]:
     device = entry.device
+    assert device is not None
     return {
         "name": entry.name,
         "kind": "opencl",

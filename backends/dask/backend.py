@@ -6,29 +6,21 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-try:
-    import distributed
-except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError(
-        'the Dask back end needs the "dask" extra: run pip install ".[dask]" in the dselect checkout, '
-        'or pip install "dask[distributed]"',
-        name=missing.name,
-    ) from missing
+import distributed
 
-from dselect.backends import dask_worker
-from dselect.backends.dask_link import Link
-from dselect.backends.dask_parcel import RemoteTraceback, pack
-from dselect.backends.dask_worker import DeviceInfo
+from dselect.backends.dask import worker as dask_worker
+from dselect.backends.dask.link import Link
+from dselect.backends.dask.parcel import pack
+from dselect.backends.dask.worker import DeviceInfo
 from dselect.backends.executor import end_with, finish_launch
 from dselect.backends.remote import Portability, Ran, finish_with
+from dselect.backends.remote_errors import is_remote_fault
 from dselect.backends.threads import WaitingThreads
 from dselect.core import context
 from dselect.core.backend import BackendBase
 from dselect.core.errors import NoResourceError, warn
 from dselect.core.job import Job
 from dselect.core.task import Task
-
-__all__ = ["resources"]
 
 # One call runs while the next travels, so that a worker does not stand idle for each round trip.
 CALLS_PER_THREAD = 2
@@ -133,9 +125,9 @@ class DaskBackend(BackendBase):
         return resource._link if resource._info.uses_host_processor else None
 
     def is_fault(self, error: BaseException) -> bool:
-        # Only the worker, which has the driver, can say whether an OpenCL error is the device's.
-        is_driver_fault = isinstance(error.__cause__, RemoteTraceback) and error.__cause__.is_fault
-        return is_driver_fault or isinstance(error, distributed.KilledWorker) or super().is_fault(error)
+        return (
+            is_remote_fault(error) or isinstance(error, distributed.KilledWorker) or super().is_fault(error)
+        )
 
     def bytes_to_transfer(self, resource: DaskResource, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return resource._link.bytes_to_send(args, kwargs)

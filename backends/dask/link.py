@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 
 import distributed
 
-from dselect.backends import dask_worker
-from dselect.backends.dask_parcel import PackedError, Parcel, pack
-from dselect.backends.dask_worker import DeviceInfo, Reply, Ticket, WorkerInfo
+from dselect.backends.dask import worker as dask_worker
+from dselect.backends.dask.parcel import Parcel, pack
+from dselect.backends.dask.worker import DeviceInfo, Reply, Ticket, WorkerInfo
 from dselect.backends.remote import Ran
+from dselect.backends.remote_errors import PackedError
 from dselect.core.errors import DeviceError
 from dselect.core.pinned import Pinned, pinned_arguments
 
@@ -96,7 +97,7 @@ class Link:
 
         outcome, waited_seconds = reply
         if isinstance(outcome, PackedError):
-            outcome.reraise()
+            raise outcome.unpack()
         ran: Ran = outcome.open()
         transfer_seconds = time.perf_counter() - started - waited_seconds - ran.seconds
         return ran._replace(transfer_seconds=max(transfer_seconds, 0.0), transfer_bytes=sent_bytes)

@@ -7,7 +7,6 @@ from a failure of the cluster, and pinned arguments can be taken out to travel o
 import io
 import pickle
 import threading
-import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -69,73 +68,6 @@ def pack(value: Any, pinned: list[Pinned] | None = None) -> Parcel:
     pickler.dump(value)
     # As arrays, unlike memory views, the buffers can be pickled again under any protocol that Dask picks.
     return Parcel(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
-
-
-class RemoteTraceback(Exception):
-    """The cause of an error from a worker: its traceback there, as text."""
-
-    def __init__(self, text: str, is_fault: bool) -> None:
-        super().__init__(text, is_fault)
-        self.is_fault = is_fault
-
-    def __str__(self) -> str:
-        return f"on the Dask worker:\n{self.args[0].rstrip()}"
-
-
-class PackedError:
-    """An exception in a form that can always travel, and that keeps its type wherever that can."""
-
-    def __init__(self, error: BaseException, *, is_fault: bool = False) -> None:
-        self._traceback = RemoteTraceback("".join(traceback.format_exception(error)), is_fault)
-        self._summary = "".join(traceback.format_exception_only(error)).strip()
-        forms = (error, _Rebuilt(error, error.args), _Rebuilt(error, (_message(error),)))
-        faithful = (
-            form for form in forms if (copy := _round_trip(form)) and _message(*copy) == _message(error)
-        )
-        self._parcel = pack(next(faithful, forms[-1])) if _round_trip(type(error)) else None
-
-    def reraise(self) -> NoReturn:
-        try:
-            error = self._parcel.open() if self._parcel else None
-        except Exception:  # Its class is in a module that only the worker has.
-            error = None
-        if not isinstance(error, BaseException):
-            error = RuntimeError(f"the task raised an error that cannot be rebuilt here: {self._summary}")
-        raise error from self._traceback
-
-
-class _Rebuilt:
-    """Unpickles as an exception like `error`, without its `__init__` or the attributes that cannot travel."""
-
-    def __init__(self, error: BaseException, args: tuple[Any, ...]) -> None:
-        self._error = error
-        self._args = args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        attributes = {name: value for name, value in vars(self._error).items() if _round_trip(value)}
-        return _rebuild, (type(self._error), self._args, attributes)
-
-
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind, *args)
-    error.args = args
-    vars(error).update(attributes)
-    return error
-
-
-def _round_trip(value: Any) -> list[Any]:
-    """A list of one copy made by pickling, or an empty one."""
-    try:
-        return [pack(value).open()]
-    except Exception:
-        return []
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return ""
 
 
 def _pinned_value(index: int) -> NoReturn:

@@ -13,10 +13,11 @@ from typing import Any
 import distributed
 import numpy as np
 
-from dselect.backends.dask_parcel import PackedError, Parcel, pack
+from dselect.backends.dask.parcel import Parcel, pack
 from dselect.backends.discovery import HOST_NAME, discover
 from dselect.backends.executor import processor_name
 from dselect.backends.remote import Elsewhere, run_and_time
+from dselect.backends.remote_errors import PackedError
 from dselect.core.backend import HOST_PROCESSOR, BackendBase, backend_for
 from dselect.core.context import Scope
 from dselect.core.errors import DeviceError

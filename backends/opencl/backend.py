@@ -1,0 +1,78 @@
+"""PyOpenCL command queues, in order or out of order, on any context, device or sub-device."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import pyopencl as cl
+
+from dselect.backends.opencl import processors
+from dselect.backends.opencl.faults import is_device_fault
+from dselect.backends.opencl.lane import Lane, is_profiling, wait_for_returned
+from dselect.core.backend import BackendBase
+from dselect.core.errors import DeviceError
+from dselect.core.job import Job
+from dselect.core.selection import Report
+from dselect.opencl import queues
+from dselect.opencl.space import OpenCLSpace, space_of
+
+
+def device_identity(device: cl.Device) -> str:
+    """The model and driver. The number of units tells a sub-device from its parent."""
+    return f"{device.name} ({device.max_compute_units} units), {device.platform.name} {device.driver_version}"
+
+
+class OpenCLBackend(BackendBase):
+    kind = "opencl"
+    claims_jobs = True
+    missing_report_remedy = (
+        "make the queue with properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+    )
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, Lane] = {}
+
+    def accepts(self, resource: Any) -> bool:
+        return isinstance(resource, cl.CommandQueue)
+
+    def reports(self, resource: cl.CommandQueue) -> Report:
+        always = Report.SUBMISSION | Report.COMPLETION
+        return always | Report.TIME if is_profiling(resource) else always
+
+    def identity(self, resource: cl.CommandQueue) -> str:
+        return device_identity(resource.device)
+
+    def silicon(self, resource: cl.CommandQueue) -> Hashable:
+        return processors.silicon(resource.device)
+
+    def memory_space(self, resource: cl.CommandQueue) -> OpenCLSpace:
+        return space_of(queues.current(resource))
+
+    def is_fault(self, error: BaseException) -> bool:
+        return is_device_fault(error) if isinstance(error, cl.Error) else super().is_fault(error)
+
+    def submit(self, resource: cl.CommandQueue, job: Job) -> None:
+        lane = self._lanes.get(resource.int_ptr) or self._lanes.setdefault(resource.int_ptr, Lane(resource))
+        if job.is_launcher:
+            lane.launch(job)
+        else:
+            lane.enqueue(job)
+
+    def call_implementation(
+        self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        queue = queues.current(resource)
+        try:
+            try:
+                result = implementation(queue, *args, **kwargs)
+                wait_for_returned(result)
+                return result
+            finally:
+                queues.current(queue).finish()  # The task may have had it replaced, and carried on.
+        except (cl.Error, DeviceError):
+            queues.repair(queue)
+            raise
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.close()
+        self._lanes.clear()
