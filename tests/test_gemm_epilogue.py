@@ -262,7 +262,7 @@ def writes_through_a_view(z):
 @pytest.mark.parametrize(
     ("epilogue", "reason"),
     [
-        (np.sin, "sin"),
+        (np.arctan, "arctan"),
         (lambda z: 2**z, "power"),
         (lambda z: z / z.sum(axis=-1, keepdims=True), ".sum"),
         (lambda z: np.sort(z)[:, :3], "sort"),

@@ -1,73 +1,162 @@
-"""An epilogue as a straight-line program."""
+"""A traced function as a straight-line program, and its NumPy form."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from dselect.fusion.operations import OPERATIONS, Step
-from dselect.fusion.source import render
+from dselect.fusion import known_answer, source
+from dselect.fusion.operations import INPUTS, OPERATIONS, REDUCTIONS, Step, accumulator
 from dselect.fusion.views import Array, broadcast
 
 Upload = Callable[[Array], tuple[Any, int, tuple[int, ...]]]
 
 
-@dataclass(frozen=True, eq=False)
-class Fused:
-    """A traced epilogue. Its last step is the result.
+class Structure:
+    """All of a program but its captured values. Equal ones are one object, so it is a cheap key."""
 
-    `steps` is its structure, and all that `source` depends on. `values` is what it captured: scalars of
-    the accumulator's type, and arrays broadcast to the shape of the result.
+    def __init__(self, steps: tuple[Step, ...], ends_in_reduction: bool, keepdims: bool) -> None:
+        self.steps = steps
+        self.ends_in_reduction = ends_in_reduction
+        self.keepdims = keepdims
+        self.gated = any(step.operation in ("z1", "z2") for step in steps)
+        self.reduces = any(step.operation in REDUCTIONS for step in steps)
+        self.accumulator = accumulator(next(step.dtype for step in steps if step.operation in INPUTS))
+        self.last_use = {
+            operand: index
+            for index, step in enumerate(steps)
+            if step.operation in OPERATIONS
+            for operand in step.operands
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return structure_of, (self.steps, self.ends_in_reduction, self.keepdims)
+
+    @cached_property
+    def source(self) -> str:
+        return source.elementwise(self.steps, self.gated)
+
+
+@lru_cache(maxsize=1024)
+def structure_of(steps: tuple[Step, ...], ends_in_reduction: bool, keepdims: bool) -> Structure:
+    return Structure(steps, ends_in_reduction, keepdims)
+
+
+class Fused:
+    """A traced function with the values that it captured. Its last step is the result.
+
+    `values` has scalars of the accumulator's type, and arrays broadcast to the shape of the traced array,
+    or under a gate to that of one half.
     """
 
-    steps: tuple[Step, ...]
-    values: tuple[Any, ...] = ()
-    gated: bool = False
+    __slots__ = ("arrays", "structure", "values")
+
+    def __init__(self, structure: Structure, values: tuple[Any, ...] = ()) -> None:
+        self.structure = structure
+        self.values = values
+        self.arrays: list[Array] = [value for value in values if type(value) is np.ndarray]
 
     @property
-    def arrays(self) -> list[Array]:
-        return [value for value in self.values if isinstance(value, np.ndarray)]
+    def steps(self) -> tuple[Step, ...]:
+        return self.structure.steps
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the result."""
+        return self.structure.steps[-1].dtype
+
+    @property
+    def gated(self) -> bool:
+        """Whether it works on the two column halves, and so gives half as many columns."""
+        return self.structure.gated
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it needs whole rows."""
+        return self.structure.reduces
+
+    def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that the user's function gives for an array of this one."""
+        return (*shape[:-1], self.result_columns(shape[-1])) if self.structure.keepdims else shape[:-1]
+
+    def result_columns(self, columns: int) -> int:
+        return 1 if self.structure.ends_in_reduction else columns // (1 + self.structure.gated)
+
+    def map_arrays(self, view: Callable[[Array], Array]) -> Fused:
+        """The same program on other views of its arrays."""
+        if not self.arrays:
+            return self
+        return Fused(self.structure, tuple([view(v) if type(v) is np.ndarray else v for v in self.values]))
+
+    def __call__(self, z: Array) -> Array:
+        """Run it in NumPy. The result keeps the last axis, and may be `z`, which is never written."""
+        return self._run(z, lambda step, operands, result: result)
+
+    def _run(self, z: Array, adjust: Callable[[Step, list[Array], Array], Array]) -> Array:
+        structure = self.structure
+        columns = z.shape[-1] // (1 + structure.gated)
+        results: dict[int, Array] = {}
+        for index, step in enumerate(structure.steps):
+            if step.operation in INPUTS:
+                result = z[..., columns:] if step.operation == "z2" else z[..., :columns]
+            elif step.operation in OPERATIONS:
+                operands = [results[each] for each in step.operands]
+                if step.operation in REDUCTIONS:  # whose operand may be the same all along a row
+                    operands = [broadcast(operands[0], (*z.shape[:-1], columns))]
+                result = adjust(step, operands, OPERATIONS[step.operation].numpy(*operands))
+                for each in step.operands:  # so that the next step gets memory that is still in cache
+                    if structure.last_use[each] == index:
+                        results.pop(each, None)
+            else:
+                result = self.values[step.operands[0]]
+                result = result[..., :1] if step.operation == "per_row" else result
+            results[index] = result = np.asarray(result, step.dtype)
+        return broadcast(result, (*z.shape[:-1], self.result_columns(z.shape[-1])))
+
+    # ---- In a kernel ----
 
     @property
     def source(self) -> str:
-        """OpenCL C to put before a kernel; epilogue.cl says what it needs and defines."""
-        return render(self.steps, self.gated)
+        """OpenCL C of a function that does not reduce, to put before a kernel. See `source.elementwise`."""
+        return self.structure.source
+
+    def row_source(self, name: str, source_dtype: DTypeLike, target_dtype: DTypeLike) -> str:
+        """OpenCL C that runs it on one whole row. See row.cl."""
+        structure = self.structure
+        dtypes = np.dtype(source_dtype), np.dtype(target_dtype)
+        return source.by_rows(structure.steps, structure.gated, structure.ends_in_reduction, name, *dtypes)
 
     def arguments(self, upload: Upload) -> list[Any]:
-        """The kernel arguments for EPILOGUE_PARAMS.
+        """The kernel arguments for its captured values.
 
         `upload(array)` gives a buffer, the offset of the first element and the three strides, in elements.
-        The arrays may be boolean, and need not have the product's dtype.
+        The arrays may be boolean, and need not have the traced array's dtype.
         """
         arguments: list[Any] = []
         for value in self.values:
-            if isinstance(value, np.ndarray):
+            if type(value) is np.ndarray:
                 buffer, offset, strides = upload(value)
                 arguments += [buffer, np.int64(offset), *map(np.int64, strides)]
             else:
                 arguments.append(value)
         return arguments
 
-    def map_arrays(self, view: Callable[[Array], Array]) -> Fused:
-        """The same program on other views of its arrays."""
-        return replace(self, values=tuple(view(v) if isinstance(v, np.ndarray) else v for v in self.values))
+    # ---- To check a kernel ----
 
-    def __call__(self, z: Array) -> Array:
-        """Run the program in NumPy. The result may be `z` itself, or a view of it."""
-        half = z.shape[-1] // 2
-        inputs = {"z": z[..., :half], "z2": z[..., half:]} if self.gated else {"z": z}
-        results: list[Array] = []
-        for operation, operands, dtype in self.steps:
-            if operation in OPERATIONS:
-                result = OPERATIONS[operation].numpy(*[results[i] for i in operands])
-            else:
-                result = self.values[operands[0]] if operands else inputs[operation]
-            results.append(np.asarray(result, dtype))
-        return broadcast(results[-1], inputs["z"].shape)
+    def sample(self, shape: tuple[int, ...]) -> Fused:
+        """The same program with small captured values, for an array of this shape."""
+        columns = shape[-1] // (1 + self.gated)
+        values = known_answer.sample_values(self.steps, (*shape[:-1], columns), self.structure.accumulator)
+        return Fused(self.structure, values)
+
+    def mismatches(self, z: Array, result: Array) -> NDArray[np.bool_]:
+        """Where a kernel's `result` for `z` is further from NumPy's than rounding can explain."""
+        return known_answer.mismatches(lambda adjust: self._run(z, adjust), result)
 
 
-# With no dtype it rounds nothing: the store that follows does.
-IDENTITY = Fused((Step("z", (), ""),))
+# As the widest type it rounds nothing: the store that follows does.
+IDENTITY = Fused(structure_of((Step("z", (), np.dtype(np.float64)),), False, True))

@@ -1,7 +1,10 @@
-"""Finds out what an epilogue computes, by calling it on a stand-in for the product.
+"""Finds out what a NumPy function computes, by calling it on a stand-in for its argument.
 
-The stand-in answers NumPy's dispatch protocols with a record of each elementwise operation. Whatever it
-cannot record exactly it refuses, and the caller then runs the epilogue on the real product.
+The stand-in answers NumPy's dispatch protocols with a record of each operation. Whatever it cannot record
+exactly it refuses, and the caller then runs the function on a real array.
+
+Every call is traced anew. Only the function itself knows what it reads now from its closure, globals and
+attributes, so nothing less keeps captured values fresh.
 """
 
 from __future__ import annotations
@@ -10,122 +13,95 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dselect.fusion.expression import Node, NotFusable, captured, column_half, flatten
-from dselect.fusion.operations import OPERATIONS
+from dselect.fusion import graph
+from dselect.fusion.binding import bind
+from dselect.fusion.graph import BOOL, Node, NotFusable
+from dselect.fusion.operations import accumulator, is_floating
 from dselect.fusion.program import Fused
-from dselect.fusion.views import broadcasts_to
+from dselect.fusion.recording import Recording
 
-_BOOL = np.dtype(bool)
-_ARRAY_TYPES = (np.ndarray, np.memmap, list, tuple, bool)  # other subclasses may redefine arithmetic
-_ON_BOOLEANS: dict[Any, str] = {
-    np.add: "logical_or",
-    np.bitwise_or: "logical_or",
-    np.bitwise_and: "logical_and",
-    np.bitwise_xor: "logical_xor",
-    np.invert: "logical_not",
-}
-_UFUNCS = {np.power, *_ON_BOOLEANS, *(operation.numpy for operation in OPERATIONS.values())}
-# Other powers would need the driver's pow(), which is slow, and on PoCL 3.1 overflows for 1e-7 ** 700.
-_POWERS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
-_FLOAT64_REMEDY = " (cast captured arrays, and wrap numbers such as np.sqrt(2) in float())"
+_REDUCING_UFUNCS: dict[Any, str] = {np.add: "sum", np.maximum: "max", np.minimum: "min"}
 
 
 def trace(
-    epilogue: Callable[[Any], Any],
+    function: Callable[[Any], Any],
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     lost_axes: tuple[int, ...] = (),
 ) -> Fused:
-    """The epilogue of a product of this shape and dtype, with the values it captures now, or NotFusable.
+    """What `function` does to an array of this shape and dtype, with the values it captures now.
 
     `lost_axes` are the matrix axes, -2 and -1, that vector operands left out of `shape`. The captured
-    arrays get them back.
+    arrays get them back. Raises NotFusable.
     """
-    if dtype.char not in "efd":
-        raise NotFusable(f"the product is {dtype}, and only real floating-point ones are fused")
-    if not shape:
-        raise NotFusable("the product is a scalar")
-    recording = _Recording(shape, dtype, has_columns=-1 not in lost_axes)
+    if not is_floating(dtype) or not dtype.isnative:
+        raise NotFusable(f"its argument is {dtype}, and only real floating-point ones are fused")
+    if not shape or 0 in shape:
+        raise NotFusable(f"its argument is {'empty' if shape else 'a scalar'}")
+    recording = Recording(has_columns=-1 not in lost_axes)
     try:
-        result = epilogue(Tracer(recording, Node("z", (), dtype), shape))
+        result = function(Tracer(recording, graph.traced_array(shape, dtype)))
     except Exception as error:
         raise NotFusable(recording.refusal or f"it raised {type(error).__name__} when traced") from None
-    if recording.refusal:  # the epilogue caught it, and took a path that a real array would not
-        raise NotFusable(recording.refusal)
-    if not isinstance(result, Tracer) or result._recording is not recording:
-        raise NotFusable("it does not return an array computed from the product")
-    if result.dtype != dtype:
-        raise NotFusable(f"it turns the {dtype} product into {result.dtype}")
-    node, result_shape = result._node, result.shape
+    if type(result) is not Tracer or result._recording is not recording:
+        raise NotFusable(recording.refusal or "it does not return an array computed from its argument")
+    root = result._node
     del result
-    if any(tracer() is not None for tracer in recording.tracers):
-        raise NotFusable("it keeps the product, or a value computed from it")
-    return flatten(node, result_shape, lost_axes, gated=result_shape != shape)
-
-
-class _Recording:
-    """What the stand-ins of one trace share."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], has_columns: bool) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.has_columns = has_columns
-        self.exact_dtypes = (_BOOL, dtype, np.promote_types(dtype, np.float32))  # what a kernel can hold
-        self.tracers: list[weakref.ref[Tracer]] = []
-        self.refusal: str | None = None
-
-    def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason
-        raise NotFusable(reason)
-
-    def admit(self, value: Any) -> Any:
-        """An operand as a stand-in, a Python number (whose dtype is weak) or an array."""
-        if isinstance(value, Tracer):
-            if value._recording is not self:
-                self.refuse("it uses a value kept from an earlier call")
-            return value
-        if type(value) in (int, float):
-            return value
-        if type(value) not in _ARRAY_TYPES and not isinstance(value, np.generic):
-            self.refuse(f"it captures a {type(value).__name__}, not a NumPy array or a number")
-        return np.asarray(value)
-
-    def apply(self, operation: str, operands: list[Any], dtypes: tuple[np.dtype[Any], ...]) -> Tracer:
-        """Record an operation, given the dtypes that NumPy casts its operands to, and then its result's."""
-        for dtype in dtypes:
-            if dtype not in self.exact_dtypes:
-                reason = f"NumPy computes its {operation} in {dtype}, and the product is {self.dtype}"
-                self.refuse(reason + (_FLOAT64_REMEDY if dtype == np.float64 else ""))
-        shape = next(operand.shape for operand in operands if isinstance(operand, Tracer))
-        nodes = []
-        for operand, dtype in zip(operands, dtypes, strict=False):
-            own_shape = getattr(operand, "shape", ())
-            if own_shape != shape and (isinstance(operand, Tracer) or not broadcasts_to(own_shape, shape)):
-                self.refuse(f"its {operation} combines shapes {shape} and {own_shape}")
-            nodes.append(operand._node if isinstance(operand, Tracer) else captured(operand, dtype))
-        return Tracer(self, Node(operation, tuple(nodes), dtypes[-1]), shape)
+    recording.check()
+    return bind(root, recording.captured, lost_axes)
 
 
 class Tracer(NDArrayOperatorsMixin):
-    """Stands in for the product, or for an array computed from it."""
+    """Stands in for the function's argument, or for an array computed from it."""
 
-    def __init__(self, recording: _Recording, node: Node, shape: tuple[int, ...]) -> None:
+    __slots__ = ("__weakref__", "_is_shared", "_node", "_recording")
+
+    def __init__(self, recording: Recording, node: Node) -> None:
         self._recording = recording
         self._node = node
-        self._shares_memory = False  # as a view or its base: then a write would reach another stand-in
-        self.shape = shape
-        self.dtype = node.dtype
-        self.ndim = len(shape)
-        recording.tracers.append(weakref.ref(self))
+        self._is_shared = False  # as a view or its base: then a write would reach another stand-in
+        recording.stand_ins.append(weakref.ref(self))
+
+    def _record(self, rule: Callable[..., Node], settings: tuple[Any, ...], *operands: Any) -> Tracer:
+        """The stand-in for `rule(*settings, *nodes of the operands)`."""
+        recording = self._recording
+        nodes = []
+        for operand in operands:
+            if type(operand) is not Tracer:
+                nodes.append(recording.capture(operand))
+            elif operand._recording is recording:
+                nodes.append(operand._node)
+            else:
+                recording.refuse("it uses a value kept from an earlier call")
+        try:
+            return Tracer(recording, rule(*settings, *nodes))
+        except NotFusable as reason:
+            recording.refuse(str(reason))
+
+    # ---- What any array has ----
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return np.ndarray  # for `isinstance`, or an epilogue could take a path that a real array would not
+        # For `isinstance`, or a function could take a path that a real array would not.
+        return np.ndarray if self.shape else self.dtype.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -134,137 +110,241 @@ class Tracer(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tracer:
-        recording = self._recording
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        (out,) = options.pop("out", [None])[:1]
-        if method != "__call__" or ufunc not in _UFUNCS:
-            recording.refuse(f"it uses {name}, which kernels lack")
-        if options:
-            recording.refuse(f"it passes {', '.join(options)} to {name}")
-        operands = [recording.admit(value) for value in inputs]
-        if not any(isinstance(operand, Tracer) for operand in operands):
-            recording.refuse(f"it overwrites the product with {name} of other arrays")
-        dtypes = ufunc.resolve_dtypes((*[getattr(x, "dtype", type(x)) for x in operands], None))
-        if dtypes[0] == _BOOL:
-            name = _ON_BOOLEANS.get(ufunc, name)
-        elif ufunc is np.power:
-            if type(operands[1]) not in (int, float) or operands[1] not in _POWERS:
-                recording.refuse(f"it uses a power other than {', '.join(map(str, _POWERS))}")
-            name = _POWERS[operands.pop()]
-        return self._deliver(recording.apply(name, operands, dtypes), out)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        handler = _FUNCTIONS.get(function)
-        if handler is None or (function is not np.where and args[:1] and args[0] is not self):
-            self._recording.refuse(f"it uses {function.__name__}, which kernels lack")
-        return self._where(*args) if function is np.where else handler(*args, **kwargs)
-
-    def __getitem__(self, index: Any) -> Tracer:
-        parts = index if isinstance(index, tuple) else (index,)
-        ellipses = [i for i, part in enumerate(parts) if part is ...]
-        missing = (slice(None),) * (self.ndim - len(parts) + len(ellipses))
-        at = ellipses[0] if ellipses else len(parts)
-        parts = (*parts[:at], *missing, *parts[at + 1 :])
-        if len(parts) != self.ndim or not all(isinstance(part, slice) for part in parts):
-            self._recording.refuse("it indexes the product other than by slices")
-        ranges = [range(size)[part] for size, part in zip(self.shape, parts, strict=True)]
-        if ranges[:-1] != [range(size) for size in self.shape[:-1]]:
-            self._recording.refuse("it slices the rows of the product")
-        return self._columns(ranges[-1])
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if not (isinstance(index, Tracer) and index.dtype == _BOOL and type(value) in (int, float)):
-            self._recording.refuse("it assigns to part of the product")
-        self._deliver(self._where(index, value, self), self)
-
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and hasattr(np.ndarray, name):
             self._recording.refuse(f"it uses .{name}, which kernels lack")
         raise AttributeError(name)
 
     def _refuse_reading(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._recording.refuse("it needs the values of the whole product")
+        self._recording.refuse("it needs the values of its whole argument")
 
     __array__ = __bool__ = __float__ = __int__ = __iter__ = __contains__ = __reduce_ex__ = _refuse_reading
-    __str__ = _refuse_reading  # so that print(z) shows the product
+    __str__ = _refuse_reading  # so that print(z) shows the array
+
+    def _refuse_options(self, name: str, options: dict[str, Any]) -> None:
+        if given := [option for option, value in options.items() if value is not None]:
+            self._recording.refuse(f"it passes {', '.join(given)} to {name}")
+
+    # ---- NumPy's protocols ----
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tracer:
+        is_first = inputs[0] is self
+        if method == "reduce" and ufunc in _REDUCING_UFUNCS and is_first:
+            return self._reduce(_REDUCING_UFUNCS[ufunc], **{"axis": 0, **options})
+        if method != "__call__":
+            self._recording.refuse(f"it uses {ufunc.__name__}.{method}, which kernels lack")
+        if ufunc is np.power and is_first:
+            result = self._power(np.power, inputs[1])
+        else:
+            result = self._record(graph.call, (ufunc,), *inputs)
+        if not options:
+            return result
+        out = options.pop("out", [None])[0]
+        self._refuse_options(ufunc.__name__, options)
+        return self._deliver(result, out)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.where and len(args) == 3:
+            return self._record(graph.where, (), *args)
+        if function not in _FUNCTIONS or not args or args[0] is not self:
+            self._recording.refuse(f"it uses {function.__name__}, which kernels lack")
+        return _FUNCTIONS[function](*args, **kwargs)
+
+    # ---- Elementwise ----
+
+    def __pow__(self, exponent: Any, /) -> Tracer:
+        return self._power(operator.pow, exponent)
+
+    def __ipow__(self, exponent: Any, /) -> Tracer:
+        return self._deliver(self**exponent, self)
+
+    def _power(self, spelling: Callable[[Any, Any], Any], exponent: Any) -> Tracer:
+        if type(exponent) not in (int, float):
+            self._recording.refuse("it uses a power that is not a Python number")
+        return self._record(graph.power, (spelling, exponent), self)
 
     def copy(self) -> Tracer:
-        return Tracer(self._recording, self._node, self.shape)
+        return Tracer(self._recording, self._node)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
-        if np.dtype(dtype) == self.dtype:
-            return self.copy() if copy else self
-        if np.dtype(dtype) == _BOOL:
-            return self._recording.apply("not_equal", [self, 0], (self.dtype, self.dtype, _BOOL))
-        return self._recording.apply("astype", [self], (self.dtype, np.dtype(dtype)))
+        dtype = np.dtype(dtype)
+        if dtype == self.dtype and not copy:
+            return self
+        if dtype == BOOL != self.dtype:
+            return self._record(graph.call, (np.not_equal,), self, 0)
+        return self._record(graph.cast, (dtype,), self)
+
+    def round(self, decimals: int = 0, out: Any = None) -> Tracer:
+        if decimals:
+            self._recording.refuse("it rounds to decimal places")
+        return self._deliver(self._record(graph.call, (np.rint,), self), out)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Tracer:
-        result: Any = self.copy()
-        if min is not None:
-            result = np.maximum(result, min)
-        if max is not None:
-            result = np.minimum(result, max)
+        if min is not None and max is not None:
+            result = self._record(graph.clip, (), self, min, max)
+        elif min is not None:
+            result = self._record(graph.call, (np.maximum,), self, min)
+        else:
+            result = self.copy() if max is None else self._record(graph.call, (np.minimum,), self, max)
         return self._deliver(result, out)
 
     def _clip(self, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Tracer:
         return self.clip(out=out, **{"min": a_min, "max": a_max, **bounds})
 
-    def _where(self, *inputs: Any) -> Tracer:
-        if len(inputs) != 3:
-            self._recording.refuse("it uses where to find indices")
-        operands = [self._recording.admit(value) for value in inputs]
-        dtype = np.result_type(*[getattr(operand, "dtype", operand) for operand in operands[1:]])
-        return self._recording.apply("where", operands, (_BOOL, dtype, dtype, dtype))
-
     def _full_like(self, fill_value: float) -> Tracer:
         if type(fill_value) not in (int, float):
             self._recording.refuse("it fills an array with something other than a Python number")
-        return Tracer(self._recording, captured(fill_value, self.dtype), self.shape)
+        return self._record(graph.full_like, (), self, fill_value)
 
-    def _split(self, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
-        width = self.shape[-1]
-        if np.asarray(indices_or_sections).tolist() not in (2, [width // 2]) or axis not in (
-            -1,
-            self.ndim - 1,
-        ):
-            self._recording.refuse("it splits the product other than into two column halves")
-        return [self._columns(range(width // 2)), self._columns(range(width // 2, width))]
-
-    def _columns(self, columns: range) -> Tracer:
-        recording, width = self._recording, self.shape[-1]
-        halves = [range(width // 2), range(width // 2, width)]
-        if columns == range(width):
-            node = self._node
-        elif columns in halves and width % 2 == 0 and self.shape == recording.shape and recording.has_columns:
-            node = column_half(self._node, second=columns == halves[1])
-        else:
-            recording.refuse("it slices the product other than into two column halves")
-        view = Tracer(recording, node, (*self.shape[:-1], len(columns)))
-        view._shares_memory = self._shares_memory = True
-        return view
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_mask = type(index) is Tracer and index.dtype == BOOL and index.shape == self.shape
+        if not is_mask or type(value) not in (int, float):
+            self._recording.refuse("it assigns to part of an array")
+        self._deliver(self._record(graph.where, (), index, value, self), self)
 
     def _deliver(self, result: Tracer, out: Any) -> Tracer:
         if out is None:
             return result
-        if not isinstance(out, Tracer) or out._shares_memory:
-            self._recording.refuse("it writes into another array, or into a slice of the product")
-        if (out.shape, out.dtype) != (result.shape, result.dtype):
+        if type(out) is not Tracer or out._is_shared or not out.shape:
+            self._recording.refuse("it writes into another array, or into a slice")
+        if out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
             self._recording.refuse(f"it writes {result.dtype} {result.shape} into {out.dtype} {out.shape}")
-        out._node = result._node
+        out._node = graph.cast(out.dtype, result._node)
         return out
+
+    # ---- Reductions, each made of the steps that NumPy takes, so that it rounds and overflows alike ----
+
+    def sum(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("sum", axis, keepdims, dtype, out=out)
+
+    def mean(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
+        if dtype is None and self.dtype == np.float16:
+            return self.mean(axis, np.float32, out, keepdims).astype(np.float16)
+        if dtype is not None and np.dtype(dtype) == np.float16:
+            return self.sum(axis, dtype, out, keepdims)._divided_by(self.shape[-1])
+        return self._reduce("mean", axis, keepdims, dtype, out=out)
+
+    def max(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("max", axis, keepdims, out=out)
+
+    def min(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
+        return self._reduce("min", axis, keepdims, out=out)
+
+    def var(
+        self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
+    ) -> Tracer:
+        # In two passes: the mean of the squares less the square of the mean would cancel.
+        deviations = self - self.mean(axis, self.dtype if dtype is None else dtype, keepdims=True)
+        squares = deviations * deviations
+        total: Tracer = squares.sum(axis, dtype, out, keepdims)
+        return total._divided_by(max(self.shape[-1] - ddof, 0))
+
+    def std(self, *args: Any, **options: Any) -> Tracer:
+        return self._record(graph.call, (np.sqrt,), self.var(*args, **options))
+
+    def _norm(self, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tracer:
+        if ord not in (None, 2):
+            self._recording.refuse("it takes a norm other than the Euclidean")
+        return self._record(graph.call, (np.sqrt,), (self * self).sum(axis, keepdims=keepdims))
+
+    def _reduce(self, name: str, axis: Any, keepdims: bool = False, dtype: Any = None, **rest: Any) -> Tracer:
+        self._refuse_options(name, rest)
+        axes = tuple(range(self.ndim)) if axis is None else axis if type(axis) is tuple else (axis,)
+        if axes not in ((-1,), (self.ndim - 1,)):
+            self._recording.refuse(f"it takes a {name} other than along the last axis")
+        if not self._recording.has_columns:
+            self._recording.refuse(f"it takes a {name} across the rows of a product with a vector")
+        return self._record(graph.reduction, (name, bool(keepdims)), self.astype(dtype or self.dtype))
+
+    def _divided_by(self, count: float) -> Tracer:
+        quotient: Tracer = self.astype(accumulator(self.dtype)) / float(count)  # float16 cannot hold a count
+        return quotient.astype(self.dtype)
+
+    # ---- Views ----
+
+    def __getitem__(self, index: Any) -> Tracer:
+        parts = index if type(index) is tuple else (index,)
+        if any(type(part) not in (slice, int) and part is not None and part is not ... for part in parts):
+            self._recording.refuse("it indexes by something other than slices")
+        at = parts.index(...) if ... in parts else len(parts)
+        taken = len(parts) - parts.count(None) - parts.count(...)
+        parts = (*parts[:at], *[slice(None)] * (self.ndim - taken), *parts[at + 1 :])
+        rows, last = parts[: len(self._node.rows_shape)], parts[len(self._node.rows_shape) :]
+        for size, part in zip(self.shape, rows, strict=False):
+            if type(part) is not slice or range(size)[part] != range(size):
+                self._recording.refuse("it indexes the rows")
+        if self._node.has_last_axis and len(last) == 1 and type(last[0]) is slice:
+            return self._columns(range(self.shape[-1])[last[0]])
+        if last not in (((0,), (-1,)) if self._node.has_last_axis else ((), (None,))):
+            self._recording.refuse("it indexes by something other than slices")
+        return self._reshaped(self._node.rows_shape + (1,) * (last == (None,)))
+
+    def reshape(self, *shape: Any) -> Tracer:
+        return self._reshaped(self._hollow().reshape(*shape).shape)
+
+    def squeeze(self, axis: Any = None) -> Tracer:
+        return self._reshaped(self._hollow().squeeze(axis).shape)
+
+    def _expand_dims(self, axis: Any) -> Tracer:
+        return self._reshaped(np.expand_dims(self._hollow(), axis).shape)
+
+    def _hollow(self) -> np.ndarray[Any, Any]:
+        """An array of this shape whose elements take no memory, on which NumPy can work out a shape."""
+        return np.empty(self.shape, np.dtype([]))
+
+    def _reshaped(self, shape: tuple[int, ...]) -> Tracer:
+        node = self._node
+        if shape == node.shape:
+            return self._view(self.copy())
+        if node.columns is not None or shape not in (node.rows_shape, (*node.rows_shape, 1)):
+            self._recording.refuse(f"it indexes or reshapes {node.shape} to {shape}")
+        return self._view(self._record(graph.with_last_axis, (shape != node.rows_shape,), self))
+
+    def _split(self, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
+        width = self.shape[-1]
+        in_two = np.asarray(indices_or_sections).tolist() in (2, [width // 2])
+        if not in_two or axis not in (-1, self.ndim - 1):
+            self._recording.refuse("it splits other than into two column halves")
+        return [self._columns(range(width // 2)), self._columns(range(width // 2, width))]
+
+    def _columns(self, columns: range) -> Tracer:
+        width = self.shape[-1]
+        halves = [range(width // 2), range(width // 2, width)]
+        if columns == range(width):
+            return self._view(self.copy())
+        if columns not in halves or width % 2 or not self._recording.has_columns:
+            self._recording.refuse("it slices other than into two column halves")
+        return self._view(self._record(graph.column_half, (columns == halves[1],), self))
+
+    def _view(self, view: Tracer) -> Tracer:
+        view._is_shared = self._is_shared = True
+        return view
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.where: Tracer._where,
     np.clip: Tracer._clip,
+    np.round: Tracer.round,
+    np.around: Tracer.round,
+    np.copy: Tracer.copy,
+    np.astype: Tracer.astype,
+    np.full_like: Tracer._full_like,
+    np.zeros_like: partial(Tracer._full_like, fill_value=0),
+    np.ones_like: partial(Tracer._full_like, fill_value=1),
+    np.sum: Tracer.sum,
+    np.mean: Tracer.mean,
+    np.var: Tracer.var,
+    np.std: Tracer.std,
+    np.max: Tracer.max,
+    np.amax: Tracer.max,
+    np.min: Tracer.min,
+    np.amin: Tracer.min,
+    np.linalg.norm: Tracer._norm,
     np.split: Tracer._split,
     np.array_split: Tracer._split,
     np.hsplit: lambda z, sections: z._split(sections, axis=min(1, z.ndim - 1)),
-    np.copy: Tracer.copy,
-    np.full_like: Tracer._full_like,
-    np.zeros_like: lambda z: z._full_like(0),
-    np.ones_like: lambda z: z._full_like(1),
+    np.reshape: Tracer.reshape,
+    np.squeeze: Tracer.squeeze,
+    np.expand_dims: Tracer._expand_dims,
     np.shape: operator.attrgetter("shape"),
     np.ndim: operator.attrgetter("ndim"),
 }

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dselect.fusion import Fused
+from dselect.fusion.operations import is_floating
 from dselect.gemm.call.arguments import Call
 from dselect.gemm.call.execute import execute
 from dselect.gemm.product import ALL, Product
+from dselect.gemm.row_panels import cuts, row_panels
 from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_dead_blocks
+from dselect.operations.dtypes import FLOAT32
 
-# An epilogue runs on this many elements at a time, so that its temporaries stay in a core's L2 cache.
+# A fused function runs on this many elements at a time, so that its temporaries stay in a core's L2 cache.
 CHUNK_ELEMENTS = 1 << 16
-# A product that cannot go straight into `out` is made in panels of k rows, so about as large as `b`, within
-# these bounds. BLAS packs `b` again for each one, which costs a few percent at MOST_PANEL_ROWS.
-MOST_PANEL_ROWS = 1024
-LEAST_PANEL_ELEMENTS = 1 << 18
+# The usual size of a panel, for a product that cannot go straight into `out`.
+PANEL_ELEMENTS = 1 << 18
 # Multiplying one run of live blocks costs some 10 us in Python, which is this many multiply-adds.
 RUN_MULTIPLY_ADDS = 1 << 20
 # BLAS reaches about half of its speed on a band of this many rows.
@@ -44,6 +46,37 @@ def run(call: Call) -> Any:
 
 def multiply(product: Product) -> None:
     b = _widened_b(product)
+    if product.prologue is None and product.a.dtype == b.dtype and _out_holds_product(product, b):
+        _multiply_panel(product, b)
+        return
+    for batches, rows in row_panels(product, max(product.n, product.k), PANEL_ELEMENTS):
+        panel = product.panel(rows, ALL, batches)
+        a = conform(panel.a, b.dtype) if panel.prologue is None else _run_prologue(panel.prologue, panel.a, b)
+        _multiply_panel(replace(panel, a=a, prologue=None), b[batches])
+
+
+def _widened_b(product: Product) -> Array:
+    """`b` in the dtype to multiply in. NumPy's 16-bit loops are hundreds of times slower than its float32."""
+    if product.b.itemsize > 2 or not is_floating(product.b.dtype):
+        return product.b
+    owner = product.b_resident
+    if owner is not None and owner.shape == product.b.shape[1:]:
+        return broadcast(np.asarray(owner.astype(FLOAT32)), product.b.shape)
+    return conform(product.b, FLOAT32)
+
+
+def _out_holds_product(product: Product, b: Array) -> bool:
+    return product.out.dtype == b.dtype and product.n_out == product.n
+
+
+def _run_prologue(prologue: Fused, a: Array, b: Array) -> Array:
+    result = np.empty(a.shape, b.dtype)
+    for chunk in _chunks(a):
+        result[chunk] = prologue.map_arrays(itemgetter(chunk))(a[chunk])
+    return result
+
+
+def _multiply_panel(product: Product, b: Array) -> None:
     if not product.masked:
         _multiply_dense(product, b)
     elif _skipping_pays(product):
@@ -52,24 +85,9 @@ def multiply(product: Product) -> None:
         _multiply_then_mask(product, b)
 
 
-def _widened_b(product: Product) -> Array:
-    """`b` in the dtype to multiply in. NumPy's float16 loop is hundreds of times slower than its float32."""
-    if product.dtype != np.float16:
-        return product.b
-    owner = product.b_resident
-    if owner is not None and owner.shape == product.b.shape[1:]:
-        return broadcast(owner.astype(np.dtype(np.float32)).array, product.b.shape)
-    return conform(product.b, np.dtype(np.float32))
-
-
 def _multiply_dense(product: Product, b: Array) -> None:
-    if b.dtype == product.dtype and not product.gated:
-        _finish(product, np.matmul(product.a, b, out=product.out), in_place=True)
-        return
-    panel_rows = max(min(product.k, MOST_PANEL_ROWS), LEAST_PANEL_ELEMENTS // max(product.n, product.k))
-    for batches, rows in _pieces(product.batch, product.m, panel_rows):
-        panel = product.panel(rows, ALL, batches)
-        _finish(panel, np.matmul(conform(panel.a, b.dtype), b[batches]))
+    in_place = _out_holds_product(product, b)
+    _finish(product, np.matmul(product.a, b, out=product.out if in_place else None), in_place)
 
 
 def _multiply_then_mask(product: Product, b: Array) -> None:
@@ -87,10 +105,10 @@ def _multiply_live_blocks(product: Product, b: Array) -> None:
         product.out[...] = 0
     b = b if b.strides[0] else b[:1]  # or gathering its rows would repeat it
     halves = np.split(b, 2, axis=-1) if product.gated else [b]
-    in_place = b.dtype == product.dtype and not product.gated
+    in_place = _out_holds_product(product, b)
     unmasked = replace(product, a_mask=None, out_mask=None)
     for rows, depth, runs in _bands(product):
-        a = conform(product.a[:, rows, depth], b.dtype)
+        a = product.a[:, rows, depth]
         for columns in runs:
             if in_place:
                 z = np.matmul(a, b[:, depth, columns], out=product.out[:, rows, columns])
@@ -145,7 +163,7 @@ def _finish(product: Product, z: Array, in_place: bool = False) -> None:
         if not in_place:
             product.out[...] = z
         return
-    for piece in _pieces(product.batch, product.m, max(1, CHUNK_ELEMENTS // product.n)):
+    for piece in _chunks(z):
         chunk = z[piece]
         if product.alpha != 1:
             chunk *= product.alpha
@@ -157,9 +175,6 @@ def _finish(product: Product, z: Array, in_place: bool = False) -> None:
             product.out[piece] = chunk
 
 
-def _pieces(batch: int, m: int, rows: int) -> Iterator[tuple[slice, slice]]:
-    """Batches and rows that cover a product, about so many rows at a time."""
-    matrices = max(1, rows // m)
-    for first in range(0, batch, matrices):
-        for row in range(0, m, rows):
-            yield slice(first, first + matrices), slice(row, row + rows)
+def _chunks(array: Array) -> Iterator[tuple[slice, slice]]:
+    batch, rows, columns = array.shape
+    return cuts(batch, rows, max(1, CHUNK_ELEMENTS // columns))

@@ -36,7 +36,10 @@ def _fuse(call: Call, epilogue: Epilogue) -> Fused:
         return epilogue
     if call.size == 0:
         raise NotFusable("the product is empty")
-    return trace(epilogue, call.shape, call.dtype, call.lost_axes)
+    fused = trace(epilogue, call.shape, call.dtype, call.lost_axes)
+    if fused.reduces or fused.dtype != call.dtype:
+        raise NotFusable(f"it uses .sum or the like, or gives {fused.dtype}")
+    return fused
 
 
 def _execute_fused(call: Call, fused: Fused | None, multiply: Multiply) -> Any:
