@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dselect.fusion import Fused
 from dselect.gemm.product import Product
 from dselect.opencl.integers import ceil_div, round_up
 
@@ -12,9 +13,16 @@ SCANT_ROWS = 128
 # A panel beyond the usual size is at most this fraction of the array that it saves, or else of `b`.
 FRACTION = 8
 
+_STORED = {"f": "ef", "d": "d"}  # for each accumulator
+
 
 def needs_whole_rows(product: Product) -> bool:
-    return product.prologue is not None or (product.epilogue is not None and product.epilogue.reduces)
+    return product.prologue is not None or (product.epilogue is not None and follows_kernel(product.epilogue))
+
+
+def follows_kernel(epilogue: Fused) -> bool:
+    """Whether it needs a pass of its own: to reduce, or for a dtype that no GEMM kernel stores."""
+    return epilogue.reduces or epilogue.dtype.char not in _STORED[epilogue.structure.accumulator.char]
 
 
 def row_panels(product: Product, columns: int, usual_elements: int) -> Iterator[tuple[slice, slice]]:

@@ -38,7 +38,7 @@ def run(queue: cl.CommandQueue, fused: Fused, rows: Any, target: Any, cores: int
         note(f"passed over the row kernel's usual form: {str(error).splitlines()[0]}")
         form = PLAINEST
         _require(queue, fused, rows.dtype, target.dtype, form)
-    _launch(queue, fused, rows, target, form, cores)
+    launch(queue, fused, rows, target, form, cores)
 
 
 def best_form(hardware: Hardware, fused: Fused) -> Form:
@@ -67,7 +67,7 @@ def _real_bits(structure: Structure) -> int:
     return 8 * structure.accumulator.itemsize
 
 
-def _launch(
+def launch(
     queue: cl.CommandQueue, fused: Fused, rows: Any, target: Any, form: Form, cores: int | None = None
 ) -> None:
     space = workspace(queue)
@@ -108,7 +108,7 @@ def _check(
     result = np.empty((*shape[:2], fused.result_columns(shape[2])), target)
     for rows in (z, np.asfortranarray(z)):
         result[...] = np.finfo(np.float16).max
-        _launch(queue, sample, rows, result, form)
+        launch(queue, sample, rows, result, form)
         if wrong := np.count_nonzero(sample.mismatches(z, result)):
             raise checks.WrongAnswerError(
                 f"{wrong} of {result.size} results of a known-answer check are wrong"

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from dselect.gemm.device import row_kernel
 from dselect.gemm.product import ALL, Product
-from dselect.gemm.row_panels import row_panels
+from dselect.gemm.row_panels import follows_kernel, row_panels
 from dselect.opencl.session import Session
 from dselect.opencl.view import DeviceView
 from dselect.operations.dtypes import FLOAT32, is_bfloat16
@@ -37,7 +37,7 @@ def run(queue: cl.CommandQueue, product: Product, multiply: Multiply) -> None:
         out_holds_product = (out.dtype, product.n_out) == (dtype, product.n) and (
             in_host_memory or isinstance(out, DeviceView)
         )
-        needs_z = epilogue is not None and epilogue.reduces and not out_holds_product
+        needs_z = epilogue is not None and follows_kernel(epilogue) and not out_holds_product
         columns = (product.k if prologue else 0) + (product.n if needs_z else 0)
         if not columns:
             _run_panel(queue, product, None, None, multiply)
@@ -66,7 +66,7 @@ def _run_panel(queue: cl.CommandQueue, panel: Product, a: Any, z: Any, multiply:
     if panel.prologue is not None:
         row_kernel.run(queue, panel.prologue, panel.a, a, panel.threads)
         panel = replace(panel, a=a, a_resident=None, prologue=None)
-    if panel.epilogue is None or not panel.epilogue.reduces:
+    if panel.epilogue is None or not follows_kernel(panel.epilogue):
         multiply(panel)
         return
     z = panel.out if z is None else z
