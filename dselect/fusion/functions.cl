@@ -9,6 +9,8 @@
 #if STORAGE_BITS == 64
 #define EP_FROM_BITS EP_WIDE(as_double)
 #define EP_TO_BITS EP_WIDE(as_long)
+#define EP_ONE_TO_BITS as_long
+#define EP_PAIR double2
 #define EP_REAL(literal) literal
 #define EP_ALL_BUT_SIGN LONG_MAX
 #define EP_FRACTION_BITS 52
@@ -23,6 +25,8 @@
 #else
 #define EP_FROM_BITS EP_WIDE(as_float)
 #define EP_TO_BITS EP_WIDE(as_int)
+#define EP_ONE_TO_BITS as_int
+#define EP_PAIR float2
 #define EP_REAL(literal) literal##f
 #define EP_ALL_BUT_SIGN INT_MAX
 #define EP_FRACTION_BITS 23
@@ -195,44 +199,10 @@ EP_INLINE ep_vector ep_log1p(const ep_vector x)
     return sum == 1 ? x : ep_log(sum) + lost;
 }
 
-// ---- Sine, cosine and the error function ----
-
-// The driver's own are long, so a kernel has one copy of them, however far its store is unrolled.
-static __attribute__((noinline)) ep_vector ep_drivers_sine(const ep_vector x, const int quarter_turns)
-{
-    return quarter_turns ? cos(x) : sin(x);
-}
+// ---- The error function ----
 
 #if STORAGE_BITS == 64
-#define ep_sine ep_drivers_sine  // which is already faster than NumPy's
-#else
-// sin(x + quarter_turns * pi / 2), for 0 or 1 quarter turns.
-EP_INLINE ep_vector ep_sine(const ep_vector x, const int quarter_turns)
-{
-    // pi / 2 in parts of 11 bits, whose products with up to 2^13 turns are exact, and the rest.
-    const ep_vector shifted = x * 0.636619772f + EP_ROUNDER, turns = shifted - EP_ROUNDER;
-    const ep_vector nearly = x - turns * 0x1.92p0f - turns * 0x1.fb4p-12f - turns * 0x1.444p-24f;
-    const ep_vector r = nearly - turns * 0x1.68c234p-39f, s = r * r;
-    const ep_vector odd = -1.0f / 6 + s * (1.0f / 120 + s * (-1.0f / 5040 + s * (1.0f / 362880)));
-    const ep_vector even = 1.0f / 24 + s * (-1.0f / 720 + s * (1.0f / 40320 + s * (-1.0f / 3628800)));
-    const ep_vector sine = s == 0 ? r : r + r * s * odd, cosine = 1 + s * (-0.5f + s * even);
-    const ep_bits quadrant = EP_TO_BITS(shifted) + quarter_turns;
-    const ep_vector unsigned_result = (quadrant & 1) != 0 ? cosine : sine;
-    const ep_vector result = (quadrant & 2) != 0 ? -unsigned_result : unsigned_result;
-
-    // Only the far lanes take the driver's result: beside one of those, PoCL 3.1 gets small ones wrong.
-    const ep_bits is_far = ep_abs(x) > 8192;
-    if (any(is_far << 31))
-        return is_far ? ep_drivers_sine(x, quarter_turns) : result;
-    return result;
-}
-#endif
-
-#define ep_sin(x) ep_sine(x, 0)
-#define ep_cos(x) ep_sine(x, 1)
-
-#if STORAGE_BITS == 64
-#define ep_erf erf
+#define ep_erf(x) ep_with_sign_of(x, erf(ep_abs(x)))  // the driver's is already faster than SciPy's
 #else
 // Three minimax fits, each weighted by its effect on the result: erf(x) / x - 1 below 1; from there,
 // log2(erfc(x)); and (2^r - 1) / r for |r| <= 1/2. Past 4 it rounds to 1.

@@ -8,6 +8,7 @@ import numpy as np
 
 from dselect.fusion.operations import ELEMENTWISE, INPUTS, REDUCTIONS, Step
 
+_HELPERS = ("values.cl", "functions.cl", "sine.cl")
 _PLACE = "EP_BATCH batch, long row, long column, int count"
 _PREFER_FIRST_OPERAND = ("maximum", "minimum", "fmax", "fmin")  # in NumPy's float16, between 0 and -0
 
@@ -29,7 +30,7 @@ def elementwise(steps: tuple[Step, ...], gated: bool) -> str:
     assert not code.reductions, "a function that reduces needs whole rows"
     header = f"EP_INLINE ep_vector epilogue(ep_vector z, ep_vector z2, {_PLACE} EPILOGUE_PARAMS)"
     lines = [f"#define GATED {int(gated)}", *code.defines, header, *code.body]
-    return "\n".join([read("values.cl"), read("functions.cl"), *lines])
+    return "\n".join([*map(read, _HELPERS), *lines])
 
 
 @lru_cache(maxsize=256)
@@ -61,7 +62,7 @@ def by_rows(
     )
     return "\n".join(
         [
-            *(read("values.cl"), read("functions.cl"), read("reductions.cl")),
+            *map(read, (*_HELPERS, "reductions.cl")),
             *(*code.defines, header, *code.body),
             *(f"#define ROW_{setting} {value}" for setting, value in settings.items()),
             read("row.cl"),
