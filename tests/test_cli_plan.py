@@ -76,8 +76,8 @@ def test_without_any_device_the_plan_is_generic(plan, monkeypatch):
     ("line", "message"),
     [
         ("8 8 8 --arch voodoo", "sm_90"),
-        ("0 8 8 --arch sm_90", "m must be at least 1"),
-        ("8 -8 8 --arch sm_90", "n must be at least 1"),
+        ("0 8 8 --arch sm_90", "m is '0', but must be at least 1"),
+        ("8 -8 8 --arch sm_90", "n is '-8', but must be at least 1"),
         ("8 8 99999999999999999999 --arch sm_90", "at most 2147483647"),
         ("8 8 8 --arch sm_90 --compute-units 0", "compute units must be at least 1"),
         ("8 8 8 --arch sm_90 --mfma", "no MFMA"),

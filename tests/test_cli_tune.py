@@ -12,7 +12,7 @@ from dselect.gemm import GemmConfig, GemmDesc, gemm, get_best_config, heuristic,
 from dselect.gemm.device import runner
 from dselect.gemm.tuning import winners
 from dselect.opencl.programs import BuildError
-from dselect.timing.store import Store, read_configs
+from dselect.store.store import Store, read_configs
 
 M, N, K = 96, 80, 72
 SHAPE = f"{M},{N},{K}"
@@ -70,6 +70,25 @@ def test_a_file_of_shapes_is_tuned_with_progress_and_stored(desc, tmp_path, caps
     assert (
         GemmConfig(**json.loads(capsys.readouterr().out)["tuned"]) in list(heuristic.ranked_configs(desc))[:2]
     )
+
+
+def test_a_files_batch_and_dtype_are_tuned_unless_an_option_says_otherwise(cl_device, tmp_path, capsys):
+    (tmp_path / "shapes.csv").write_text(f"B,M,N,K,dtype\n3,{M},{N},{K},torch.float16\n")
+    for options, expected in [((), (3, "float16")), (("--batch", "1", "--dtype", "fp32"), (1, "float32"))]:
+        result = tune(capsys, str(tmp_path / "shapes.csv"), "--candidates", "1", *options)
+        assert (result["batch"], result["dtype"]) == expected
+
+
+@pytest.mark.parametrize(
+    "command", [["tune", "--candidates", "1"], ["plan"], ["compare"]], ids=lambda c: c[0]
+)
+def test_a_shape_is_one_word_or_three(cl_device, capsys, command, monkeypatch):
+    monkeypatch.setattr("dselect.cli.compare.ROUNDS", 1)
+    for shape in ([SHAPE], SHAPE.split(",")):
+        assert main([*command, *shape, "--json"]) == 0
+        printed = json.loads(capsys.readouterr().out)
+        result = printed[0] if command[0] == "tune" else printed
+        assert (result["m"], result["n"], result["k"]) == (M, N, K)
 
 
 def test_the_fastest_right_answer_wins_and_gemm_and_matmul_use_it(

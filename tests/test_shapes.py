@@ -4,23 +4,34 @@ from hypothesis import strategies as st
 
 from dselect.cli import shapes
 from dselect.cli.shapes import read_shapes
+from dselect.cli.sizes import Shape
 
-EXPECTED = [(1024, 16, 64), (35, 8457, 2048)]
+pytestmark = pytest.mark.filterwarnings("ignore:.*skipped the comment")
+
+EXPECTED = [Shape(1024, 16, 64), Shape(35, 8457, 2048)]
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("shapes") / "shapes.csv"
 
-    def read(content):
+    def read(content, *ignored_columns):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_shapes([str(path)])
+        return read_shapes([str(path)], ignored_columns)
 
     return read
 
 
-def test_arguments_are_shapes_in_order_without_repeats():
-    assert read_shapes(["1024,16,64", "35x8457X2048", "1024, 16, 64"]) == EXPECTED
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["1024,16,64", "35x8457X2048", "1024, 16, 64"],
+        ["1024", "16", "64", "35", "8457", "2048"],
+        ["1024,", "16,", "64", "35 8457 2048"],
+    ],
+)
+def test_arguments_are_shapes_in_order_without_repeats(arguments):
+    assert read_shapes(arguments) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -55,6 +66,9 @@ def test_a_bad_argument_says_what_is_wrong(argument, message):
         "m\tn\tk\n1024\t16\t64\n35\t8457\t2048\n".encode("utf-16"),
         "m,n,k\n1024,16,64\n35,8457,2048\n".encode("utf-16-be"),
         "couche,m,n,k\nentrée,1024,16,64\ncachée,35,8457,2048\n".encode("cp1252"),
+        "m;n;k\n1\xa0024;16;64\n35;8\xa0457;2\xa0048\n".encode("cp1252"),
+        "layer,m,n,k\nmean,1024,16,64\nsum,35,8457,2048\nAverage,529.5,4236.5,1056\n",
+        "A,B,m,n,k\nf16:row,f16:column,1024,16,64\nf16:row,f16:row,35,8457,2048\nJan 2, 2024 10:00\n",
     ],
 )
 def test_files_are_read_as_people_save_them(read, content):
@@ -74,6 +88,11 @@ def test_files_are_read_as_people_save_them(read, content):
         ("m;n;k\n1;2;9.000\n", "ambiguous: write 9 or 9000"),
         ("m,n,k\n1,024,16,64\n", "line 2: .* more cells than the header"),
         ('m,n,k,note\n1,2,3,"open\n4,5,6,x\n', "open quote"),
+        ("layer,m,n,k\nqkv,8,16,32\nmlp;64;128;256\n", "line 3: its sizes are not under m, n and k"),
+        ("m,n,k,layer\n8,16,32,qkv\nmlp 64x128x256\n", "line 3: its sizes are not under m, n and k"),
+        ("qkv,8,16,32\nlayer,m,n,k\nmlp,64,128,256\n", "no header .* above its sizes"),
+        ("m,n,k,dtype\n1,2,3,int8\n", "line 2: 'int8' is not one of float16.*--dtype"),
+        ("batch,m,n,k\n0,1,2,3\n", "line 2: batch is '0'.*--batch"),
         (b"PK\x03\x04", "save it as CSV"),
         pytest.param(" " * (shapes.MAX_FILE_BYTES + 1), "limit of 4 MiB", id="too large"),
     ],
@@ -83,13 +102,25 @@ def test_a_bad_file_names_the_line_and_the_cause(read, content, message):
         read(content)
 
 
+def test_batch_and_dtype_are_read_unless_an_option_takes_their_place(read):
+    text = "Batch size,M,N,K,data_type\n16,1,2,3,torch.float16\n,1,2,3,FP64\n"
+    assert read(text) == [Shape(1, 2, 3, 16, "float16"), Shape(1, 2, 3, 1, "float64")]
+    assert read(text.replace("FP64", "int8"), "batch", "dtype") == [Shape(1, 2, 3)]
+
+
+def test_a_skipped_row_that_holds_sizes_is_mentioned(read):
+    with pytest.warns(RuntimeWarning, match="skipped the comment or total on line 3, 6"):
+        found = read("layer,m,n,k\na,1,2,3\n#b,4,5,6\n# a remark\nc,7,8,9\nTotal,8,10,12\n")
+    assert found == [Shape(1, 2, 3), Shape(7, 8, 9)]
+
+
 def test_too_many_shapes_are_refused(read):
     with pytest.raises(ValueError, match="more than 10000 shapes"):
         read("m,n,k\n" + "".join(f"{m},1,1\n" for m in range(1, shapes.MAX_SHAPES + 2)))
 
 
 def test_deepbench_is_read_whole(shared_data):
-    assert read_shapes([str(shared_data / "deepbench_gemm_problems.csv")])[0] == (1760, 16, 1760)
+    assert read_shapes([str(shared_data / "deepbench_gemm_problems.csv")])[0] == Shape(1760, 16, 1760)
 
 
 @given(
@@ -103,7 +134,7 @@ def test_deepbench_is_read_whole(shared_data):
 def test_any_dialect_gives_the_same_shapes(read, rows, order, delimiter, newline, encoding, spelling):
     table = ["mnk", *([spelling.format(size) for size in row] for row in rows)]
     text = newline.join(delimiter.join(row[column] for column in order) for row in table)
-    assert read(text.encode(encoding)) == rows
+    assert read(text.encode(encoding)) == [Shape(*row) for row in rows]
 
 
 @settings(max_examples=300)
@@ -117,4 +148,4 @@ def test_any_bytes_give_shapes_or_an_error_that_names_the_file(read, start, rest
     except ValueError as error:
         assert "shapes.csv" in str(error)
     else:
-        assert found and all(len(shape) == 3 and min(shape) >= 1 for shape in found)
+        assert found and all(min(shape[:4]) >= 1 for shape in found)

@@ -17,7 +17,7 @@ import numpy as np
 
 from dselect.backends.remote import Elsewhere
 from dselect.cli import output
-from dselect.cli.product_options import add_product_options, opencl_queues
+from dselect.cli.product_options import add_product_options, add_shape_argument, given_shape, opencl_queues
 from dselect.cli.workload import EPILOGUES, Workload, make_workload
 from dselect.core.errors import DeviceError, NoResourceError
 from dselect.gemm import gemm
@@ -42,8 +42,7 @@ class Result:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    for axis, meaning in (("m", "rows of a"), ("n", "columns of b"), ("k", "columns of a, and rows of b")):
-        parser.add_argument(axis, type=_positive, metavar=axis.upper(), help=meaning)
+    add_shape_argument(parser)
     add_product_options(parser)
     parser.add_argument("--epilogue", choices=EPILOGUES, help="scale, add a bias, and apply this activation")
     for name, where in (("--out-mask", "the result"), ("--a-mask", "a")):
@@ -58,7 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    asked = make_workload(args)
+    shape = given_shape(args)
+    asked = make_workload(shape, args)
     workloads = [asked] if asked.is_plain else [asked.plain(), asked]
     queues = opencl_queues(args.device)
     with output.progress("Measuring", len(workloads) * (1 + ROUNDS)) as advance:
@@ -73,8 +73,7 @@ def run(args: argparse.Namespace) -> int:
             }
             for workload, results in tables
         ]
-        sizes = {name: getattr(args, name) for name in ("m", "n", "k", "batch", "dtype")}
-        output.print_json({**sizes, "winner": cases[-1]["winner"], "cases": cases})
+        output.print_json({**shape._asdict(), "winner": cases[-1]["winner"], "cases": cases})
     else:
         for workload, results in tables:
             _show(workload, results)

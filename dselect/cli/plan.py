@@ -9,7 +9,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from dselect.cli import output
-from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
+from dselect.cli.product_options import (
+    add_product_options,
+    add_shape_argument,
+    describe,
+    given_shape,
+    in_words,
+    opencl_queues,
+)
 from dselect.gemm import gpu_cost, heuristic
 from dselect.gemm.arch import arch_for, cdna_mfma
 from dselect.gemm.arch.criteria import why_lost
@@ -23,8 +30,7 @@ MFMA_CAVEAT = "The MFMA form is compile-checked only: it has not run on a card w
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    for axis, meaning in (("m", "rows of a"), ("n", "columns of b"), ("k", "columns of a, and rows of b")):
-        parser.add_argument(axis, type=int, metavar=axis.upper(), help=meaning)
+    add_shape_argument(parser)
     target = parser.add_mutually_exclusive_group()
     target.add_argument("--arch", metavar="NAME", help=f"plan for one of: {', '.join(limits.KNOWN)}")
     target.add_argument("--device", metavar="NAME", help="plan for this one of `dselect devices`")
@@ -41,11 +47,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    shape = given_shape(args)
     device = None if args.arch is not None else _live_device(args.device)
     hardware = limits.hardware(args.arch if args.arch is not None else device or "generic")
     if args.compute_units is not None:
         hardware = replace(hardware, compute_units=args.compute_units)
-    desc = describe(args, args.m, args.n, args.k, hardware)
+    desc = describe(shape, args, hardware)
     arch: ArchSpec = cdna_mfma if args.mfma else arch_for(hardware)
 
     if args.source:

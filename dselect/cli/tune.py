@@ -1,7 +1,8 @@
 """Measure the heuristic's best few kernel configurations for each product, and store the fastest.
 
 Every result is checked. Programs that start afterwards use the winner in gemm and matmul, for products of
-that shape and type on that device. A file has a header with columns m, n and k, and is at most 4 MiB.
+that shape and type on that device. A shape is M N K or M,N,K. A file has a header with columns m, n and k,
+and may have batch and dtype.
 """
 
 import argparse
@@ -9,9 +10,12 @@ import itertools
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from dselect.cli import output
-from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues
+from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues, with_options
 from dselect.cli.shapes import read_shapes
+from dselect.cli.sizes import Shape
 from dselect.gemm import heuristic
 from dselect.gemm.config import GemmConfig, GemmDesc, whole_number
 from dselect.gemm.device import runner
@@ -31,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "shapes",
         nargs="*",
-        metavar="M,N,K|FILE",
+        metavar="SHAPE|FILE",
         help=f"shapes or CSV files (default: {' '.join(DEFAULT_SHAPES)})",
     )
     parser.add_argument("--device", metavar="NAME", help="only this one of `dselect devices` (default: all)")
@@ -47,19 +51,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    shapes = read_shapes(args.shapes or DEFAULT_SHAPES)
+    overridden = [column for column in ("batch", "dtype") if getattr(args, column) is not None]
+    shapes = [with_options(shape, args) for shape in read_shapes(args.shapes or DEFAULT_SHAPES, overridden)]
     whole_number("--candidates", args.candidates)
     jobs = [
-        (name, queue, describe(args, m, n, k, queue.device))
-        for name, queue in _capable_queues(args).items()
-        for m, n, k in shapes
+        (name, queue, describe(shape, args, queue.device))
+        for name, queue, dtypes in _capable_queues(args.device, {shape.dtype for shape in shapes})
+        for shape in shapes
+        if shape.dtype in dtypes
     ]
     for *_, desc in jobs:  # Before hours are spent on the others.
         check_memory(desc)
 
     results = []
     for number, (name, queue, desc) in enumerate(jobs, 1):
-        title = f"[{number}/{len(jobs)}] {desc.m} x {desc.n} x {desc.k} {desc.dtype} on {name}"
+        shape = f"{_batch_of(desc.batch)}{desc.m} x {desc.n} x {desc.k} {desc.dtype}"
+        title = f"[{number}/{len(jobs)}] {shape} on {name}"
         results.append({"device": name, **_tune(title, queue, desc, args.candidates)})
 
     if args.json:
@@ -69,17 +76,18 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(result["config"] for result in results) else EXIT_NO_WINNER
 
 
-def _capable_queues(args: argparse.Namespace) -> "dict[str, cl.CommandQueue]":
-    queues = opencl_queues(args.device)
+def _capable_queues(only: str | None, dtypes: set[str]) -> "list[tuple[str, cl.CommandQueue, set[str]]]":
+    """Each device, with those of the dtypes that it can multiply."""
+    queues = [(name, queue, set(dtypes)) for name, queue in opencl_queues(only).items()]
     if not queues:
         raise ValueError("there is no OpenCL device to tune; `dselect devices` says why")
-    dtype = GemmDesc(1, 1, 1, args.dtype).dtype
-    for name, queue in list(queues.items()):
-        if reason := runner.refusal(queue.device, dtype, None):
-            output.say(f"leaving out {name}: {reason}", stderr=True)
-            del queues[name]
-    if not queues:
-        raise ValueError(f"no OpenCL device here can multiply {dtype}")
+    for dtype in sorted(dtypes):
+        for name, queue, possible in queues:
+            if reason := runner.refusal(queue.device, np.dtype(dtype), None):
+                output.say(f"leaving out {name} for {dtype}: {reason}", stderr=True)
+                possible.remove(dtype)
+        if not any(dtype in possible for *_, possible in queues):
+            raise ValueError(f"no OpenCL device here can multiply {dtype}")
     return queues
 
 
@@ -94,7 +102,9 @@ def _tune(title: str, queue: "cl.CommandQueue", desc: GemmDesc, candidates: int)
         if trial.discarded:
             output.say(f"  discarded {in_words(trial.config)}: {trial.discarded}", stderr=True)
 
-    result: dict[str, Any] = {"m": desc.m, "n": desc.n, "k": desc.k, "dtype": desc.dtype.name, "config": None}
+    result: dict[str, Any] = Shape(desc.m, desc.n, desc.k, desc.batch, desc.dtype.name)._asdict() | {
+        "config": None
+    }
     if sound := [trial for trial in trials if not trial.discarded]:
         winner = min(sound, key=lambda trial: trial.seconds)
         result.update(
@@ -118,8 +128,13 @@ def _show(results: list[dict[str, Any]]) -> None:
                 f"{result['gflops']:.1f}",
                 f"{result['speedup']:.2f}x",
             ]
-        rows.append([result["device"], "{m}x{n}x{k}".format_map(result), *outcome])
+        shape = _batch_of(result["batch"]) + "{m}x{n}x{k} {dtype}".format_map(result)
+        rows.append([result["device"], shape, *outcome])
     columns = ("device", "shape", "winner", "time", "GFLOP/s", "over the plan")
     output.table(columns, rows, right=columns[3:])
     for path in {result["store"] for result in results if result["config"]}:
         output.say(f"Stored in {path}")
+
+
+def _batch_of(batch: int) -> str:
+    return f"{batch} of " if batch > 1 else ""

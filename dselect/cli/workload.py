@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dselect.cli import output
+from dselect.cli.sizes import Shape
 from dselect.gemm.call.arguments import memory_bytes
 from dselect.gemm.residency import Resident, resident
 from dselect.gemm.views import Array, Mask, mask_shape
@@ -85,13 +86,13 @@ class Workload:
         return z.astype(self.a.dtype, copy=False)
 
 
-def make_workload(args: argparse.Namespace) -> Workload:
-    m, n, k, block, dtype = args.m, args.n, args.k, args.mask_block, np.dtype(args.dtype)
-    _check(args)
+def make_workload(shape: Shape, args: argparse.Namespace) -> Workload:
+    (m, n, k, batch, _), dtype, block = shape, np.dtype(shape.dtype), args.mask_block
+    _check(shape, args.epilogue)
     generator = np.random.default_rng(0)
 
     def normal(rows: int, columns: int, scale: float, transposed: bool) -> Array:
-        shape = (args.batch,) * (args.batch > 1) + ((columns, rows) if transposed else (rows, columns))
+        shape = (batch,) * (batch > 1) + ((columns, rows) if transposed else (rows, columns))
         array: Array = (generator.standard_normal(shape, np.promote_types(dtype, "f4")) * scale).astype(dtype)
         return array.mT if transposed else array
 
@@ -101,7 +102,7 @@ def make_workload(args: argparse.Namespace) -> Workload:
         return mask, mask[np.ix_(np.arange(rows) // block, np.arange(columns) // block)]
 
     a, b = normal(m, k, 1, args.transpose_a), normal(k, n, k**-0.5, args.transpose_b)
-    words = f"{args.batch} of " * (args.batch > 1) + f"({m} x {k}) @ ({k} x {n}) in {dtype}"
+    words = f"{batch} of " * (batch > 1) + f"({m} x {k}) @ ({k} x {n}) in {dtype}"
     workload = Workload(words, a, resident(b) if args.resident else b)
     if args.epilogue:
         bias = generator.standard_normal(n).astype(dtype)
@@ -118,15 +119,12 @@ def make_workload(args: argparse.Namespace) -> Workload:
     return workload
 
 
-def _check(args: argparse.Namespace) -> None:
-    if args.batch < 1:
-        raise ValueError(f"--batch is {args.batch}; it must be at least 1")
-    if args.epilogue == "swiglu" and args.n % 2:
-        raise ValueError(
-            f"swiglu gates one half of the columns by the other, so N must be even, not {args.n}"
-        )
-    elements = OPERAND_COPIES * args.k * (args.m + args.n) + RESULT_COPIES * args.m * args.n
-    nbytes = args.batch * elements * np.promote_types(args.dtype, np.float32).itemsize
+def _check(shape: Shape, epilogue: str | None) -> None:
+    m, n, k, batch, dtype = shape
+    if epilogue == "swiglu" and n % 2:
+        raise ValueError(f"swiglu gates one half of the columns by the other, so N must be even, not {n}")
+    elements = OPERAND_COPIES * k * (m + n) + RESULT_COPIES * m * n
+    nbytes = batch * elements * np.promote_types(dtype, np.float32).itemsize
     if nbytes > memory_bytes():
         raise MemoryError(
             f"comparing at this size takes about {nbytes >> 30:,} GiB, and this machine has "
