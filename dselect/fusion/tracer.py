@@ -57,6 +57,15 @@ def trace(
     return bind(root, recording.captured, lost_axes)
 
 
+def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
+    """A binary operator and its reflection. The mixin's take twice as long, by way of NumPy's dispatch."""
+    settings = (ufunc,)
+    return (
+        lambda self, other: self._record(graph.call, settings, self, other),
+        lambda self, other: self._record(graph.call, settings, other, self),
+    )
+
+
 class Tracer(NDArrayOperatorsMixin):
     """Stands in for the function's argument, or for an array computed from it."""
 
@@ -122,8 +131,9 @@ class Tracer(NDArrayOperatorsMixin):
     __str__ = _refuse_reading  # so that print(z) shows the array
 
     def _refuse_options(self, name: str, options: dict[str, Any]) -> None:
-        if given := [option for option, value in options.items() if value is not None]:
-            self._recording.refuse(f"it passes {', '.join(given)} to {name}")
+        for option, value in options.items():
+            if value is not None:
+                self._recording.refuse(f"it passes {option} to {name}")
 
     # ---- NumPy's protocols ----
 
@@ -151,6 +161,11 @@ class Tracer(NDArrayOperatorsMixin):
         return _FUNCTIONS[function](*args, **kwargs)
 
     # ---- Elementwise ----
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
 
     def __pow__(self, exponent: Any, /) -> Tracer:
         return self._power(operator.pow, exponent)
@@ -249,16 +264,18 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _reduce(self, name: str, axis: Any, keepdims: bool = False, dtype: Any = None, **rest: Any) -> Tracer:
         self._refuse_options(name, rest)
-        axes = tuple(range(self.ndim)) if axis is None else axis if type(axis) is tuple else (axis,)
-        if axes not in ((-1,), (self.ndim - 1,)):
+        last = len(self._node.shape) - 1
+        if axis not in (-1, last, (-1,), (last,)) and not (axis is None and last == 0):
             self._recording.refuse(f"it takes a {name} other than along the last axis")
         if not self._recording.has_columns:
             self._recording.refuse(f"it takes a {name} across the rows of a product with a vector")
-        return self._record(graph.reduction, (name, bool(keepdims)), self.astype(dtype or self.dtype))
+        terms = self if dtype is None else self.astype(dtype, copy=False)
+        return self._record(graph.reduction, (name, bool(keepdims)), terms)
 
     def _divided_by(self, count: float) -> Tracer:
-        quotient: Tracer = self.astype(accumulator(self.dtype)) / float(count)  # float16 cannot hold a count
-        return quotient.astype(self.dtype)
+        wide = self.astype(accumulator(self.dtype), copy=False)  # float16 cannot hold a count
+        quotient: Tracer = wide / float(count)
+        return quotient.astype(self.dtype, copy=False)
 
     # ---- Views ----
 
