@@ -22,9 +22,9 @@ import numpy as np
 from harness import Figure, print_figures, print_table
 
 from dselect.gemm.arch import cdna_mfma
+from dselect.gemm.arch.gpu_cost import MFMA_CHIPS
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device.runner import kernel_source
-from dselect.gemm.gpu_cost import MFMA_CHIPS
 from dselect.gemm.heuristic import get_best_config
 
 ARCHITECTURES = ("gfx942", "gfx1100", "sm_80", "sm_90", "sm_100")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dselect.fusion import trace
-from dselect.gemm import gpu_cost
+from dselect.gemm.arch import gpu_cost
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import runner
 from dselect.gemm.product import Product

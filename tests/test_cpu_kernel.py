@@ -128,7 +128,7 @@ def test_a_resident_operand_is_packed_once(queue, monkeypatch):
         np.testing.assert_array_equal(
             gemm.run(queue, np.eye(rows, 60, dtype=b.dtype), weights, config=GENERAL), b[:rows]
         )
-    assert len(packs) == 1
+    assert sum(packed.shape == (1, 60, 70) for _, packed, _ in packs) == 1  # Checks pack others.
 
 
 def test_threads_that_share_a_device_do_not_share_scratch(queue):

@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 import pytest
-from gpu_support import SMALL, check, normal, product_of, random_product, swiglu, with_masks
+from gpu_support import SMALL, assert_right, check, normal, product_of, random_product, swiglu, with_masks
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dselect.gemm import resident
-from dselect.gemm.device import gpu
+from dselect.gemm.device import gpu, runner
+from dselect.opencl.copier import Copier
 from dselect.opencl.pool import SMALLEST_BYTES, BufferPool, size_class
 from dselect.opencl.session import Session
-from dselect.opencl.staging import StagedSession
 from dselect.opencl.workspace import KEPT_WITHOUT_A_QUEUE, workspace
 
 
@@ -24,6 +24,11 @@ def small_slices(monkeypatch):
     """Makes small products overlap their transfers, as large ones do."""
     monkeypatch.setattr(gpu, "LEAST_SLICE_BYTES", 1)
     monkeypatch.setattr(gpu, "LEAST_GROUPS_PER_UNIT", 2**-20)
+
+
+def record(monkeypatch, owner, name, note):
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: note() or method(*args))
 
 
 @given(st.integers(1, 2**40))
@@ -43,27 +48,20 @@ def test_the_pool_reuses_buffers_and_frees_the_oldest_past_its_bound(cl_context,
 
 def test_a_warm_product_allocates_no_buffer(queue, monkeypatch):
     product = with_masks(random_product(70, 80, 90, beta=1, c=normal((1, 70, 80))), 16)
-    check(queue, product, replace(SMALL, split_k=2))
+    launch = runner.multiply(queue, product, replace(SMALL, split_k=2))
     monkeypatch.setattr(cl, "Buffer", None)
-    check(queue, product, replace(SMALL, split_k=2))
+    product.out[...] = np.nan
+    launch(queue, product)
+    assert_right(product)
 
 
 def test_the_next_slice_is_sent_and_launched_before_the_last_is_awaited(queue, monkeypatch, small_slices):
     steps = []
-    enqueue, fetch = gpu._enqueue, StagedSession._fetch_outputs
-
-    def record_launch(session, *args):
-        assert session.copies != session.queue
-        steps.append("launch")
-        enqueue(session, *args)
-
-    def record_download(session):
-        steps.extend(["download"] * len(session._outputs))
-        fetch(session)
-
-    monkeypatch.setattr(gpu, "_enqueue", record_launch)
-    monkeypatch.setattr(StagedSession, "_fetch_outputs", record_download)
-    check(queue, random_product(3 * SMALL.block_m, 40, 20), SMALL)
+    product = random_product(3 * SMALL.block_m, 40, 20)
+    check(queue, product, SMALL)
+    record(monkeypatch, gpu.Launch, "_enqueue", lambda: steps.append("launch"))
+    record(monkeypatch, Copier, "download", lambda: steps.append("download"))
+    check(queue, product, SMALL)
     assert steps == ["launch", "launch", "download", "launch", "download", "download"]
 
 
@@ -74,7 +72,7 @@ def test_slices_agree_with_numpy(queue, small_slices, batch, shared, kept):
     operands = {}
     for name, sides in ("a", (200, 30)), ("b", (30, 42)):
         snapshot = resident(normal((1 if name == shared else batch, *sides)))
-        operands[name] = np.broadcast_to(snapshot.array, (batch, *sides))
+        operands[name] = np.broadcast_to(snapshot.get(), (batch, *sides))
         operands[f"{name}_resident"] = snapshot if name == kept else None
     epilogue = swiglu(normal((21,)))
     product = product_of(**operands, epilogue=epilogue, beta=2, c=normal((batch, 200, 42)))

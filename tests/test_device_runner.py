@@ -36,15 +36,9 @@ def chosen(request, cl_device):
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The product and configuration of each call of a launcher."""
-    calls = []
-    for launcher in set(runner.LAUNCHERS.values()):
-
-        def run(queue, product, config, run=launcher.run):
-            calls.append((product, config))
-            run(queue, product, config)
-
-        monkeypatch.setattr(launcher, "run", run)
+    """The product and configuration of each try."""
+    calls, launch = [], runner._launch
+    monkeypatch.setattr(runner, "_launch", lambda *args: calls.append(args[1:]) or launch(*args))
     return calls
 
 
@@ -67,30 +61,30 @@ def test_a_stored_config_that_the_device_cannot_hold_is_ignored(queue, monkeypat
     check(queue, random_product(200, 200, 200), None)
 
 
-def test_a_config_that_does_not_build_gives_way_and_is_not_tried_again(own_queue, monkeypatch, ran, caplog):
+def test_a_config_that_does_not_build_is_tried_ever_more_rarely(own_queue, monkeypatch, ran, caplog):
     monkeypatch.setattr(runner, "stored_config", lambda *args: STORED)
     break_gpu_builds(monkeypatch)
-    for _ in range(2):
+    for _ in range(8):
         check(own_queue, random_product(200, 200, 200), None)
-    assert [config == STORED for _, config in ran] == [True, False, False]
-    assert "no_such_name" in caplog.text
+    assert "".join("x" if config == STORED else "." for _, config in ran) == "x..x.....x."
+    assert ["no_such_name" in message for message in caplog.messages] == [True]
 
 
 def test_a_device_that_launches_only_tiny_groups_gets_the_plainest_kernel(own_queue, monkeypatch, ran):
-    def run(queue, product, config, run=gpu.run):
+    def prepare(queue, product, config):
         if config != gpu.PLAINEST:
             raise driver_error(cl.LogicError, cl.status_code.INVALID_WORK_GROUP_SIZE)
-        run(queue, product, config)
+        return gpu.Launch(queue, product, config)
 
     def enqueue(queue, kernel, size, group, *, wait_for, enqueue=cl.enqueue_nd_range_kernel):
         assert group == (16,)  # The kernel that packs the operands too.
         return enqueue(queue, kernel, size, group, wait_for=wait_for)
 
-    monkeypatch.setattr(gpu, "run", run)
+    monkeypatch.setattr(gpu, "prepare", prepare)
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
     workspace(own_queue).hardware = replace(ds.gemm.hardware("generic"), max_threads=24)
     check(own_queue, random_product(200, 200, 200), None)
-    assert [config for _, config in ran] == [gpu.PLAINEST]
+    assert ran[-1][1] == gpu.PLAINEST
 
 
 def test_a_queue_whose_context_was_dropped_still_multiplies(cl_device):
@@ -117,7 +111,7 @@ def test_a_device_on_which_nothing_launches_is_faulty_and_can_recover(queue, mon
     product = random_product(200, 200, 200)
     with monkeypatch.context() as patch:
         for launcher in set(runner.LAUNCHERS.values()):
-            patch.setattr(launcher, "run", fail)
+            patch.setattr(launcher, "prepare", fail)
         with pytest.raises(ds.DeviceError, match=r"does not launch.*OUT_OF_RESOURCES"):
             runner.multiply(queue, product)
     check(queue, product, None)
@@ -135,6 +129,7 @@ def test_a_failed_event_is_a_device_fault(own_queue, monkeypatch, chosen, rows):
         return event
 
     product = random_product(rows, 200, 8)
+    check(own_queue, product, chosen)
     with monkeypatch.context() as patch:
         patch.setattr(cl, "enqueue_nd_range_kernel", enqueue_doomed)
         with pytest.raises(ds.DeviceError, match="a command failed"):
@@ -153,7 +148,7 @@ def limit_allocations(monkeypatch, most_bytes):
 
 def test_a_failed_allocation_frees_residents_and_goes_on_in_smaller_panels(queue, monkeypatch, ran):
     weights = resident(normal((1, 8, 8)))
-    check(queue, product_of(normal((1, 8, 8)), weights.array, b_resident=weights), SMALL)
+    check(queue, product_of(normal((1, 8, 8)), weights.get(), b_resident=weights), SMALL)
     assert weights.missing_bytes(queue) == 0
     limit_allocations(monkeypatch, 2 * 2**20)
     check(queue, random_product(1000, 1000, 4), SMALL)
@@ -228,7 +223,7 @@ def test_twin_sub_devices_run_side_by_side(twins, chosen, shared):
 
     def work(queue):
         for rows in range(60, 66):
-            check(queue, product_of(normal((1, rows, 70)), weights.array, b_resident=weights), chosen)
+            check(queue, product_of(normal((1, rows, 70)), weights.get(), b_resident=weights), chosen)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, queues))

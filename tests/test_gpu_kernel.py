@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from gpu_support import (
     MFMA,
@@ -21,12 +22,11 @@ from gpu_support import (
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dselect.gemm import GemmDesc, gemm, get_best_config, gpu_cost, hardware, resident
-from dselect.gemm.arch import cdna_mfma
+from dselect.gemm import GemmDesc, gemm, get_best_config, hardware, resident
+from dselect.gemm.arch import cdna_mfma, gpu_cost
 from dselect.gemm.device import gpu_operands, runner
 from dselect.opencl import programs
 from dselect.opencl.session import Session
-from dselect.opencl.staging import StagedSession
 from dselect.opencl.workspace import workspace
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx1100", "qualcomm", "samsung", "generic"]
@@ -152,20 +152,22 @@ def test_shapes_scalars_masks_and_captured_values_recompile_nothing(queue, monke
 
 
 def test_resident_operands_are_packed_once(queue, monkeypatch):
-    packs = []
-    pack = gpu_operands.Operand._pack
+    def multiply_thrice(square):  # As both operands, which need different layouts.
+        for _ in range(3):
+            check(queue, product_of(square.get(), square.get(), a_resident=square, b_resident=square), SMALL)
+
+    multiply_thrice(resident(normal((1, 40, 40))))
+    packs, pack = [], gpu_operands.Operand._pack
     monkeypatch.setattr(gpu_operands.Operand, "_pack", lambda *args: packs.append(1) or pack(*args))
-    square = resident(normal((1, 40, 40)))  # As both operands, which need different layouts.
-    for _ in range(3):
-        check(queue, product_of(square.array, square.array, a_resident=square, b_resident=square), SMALL)
+    multiply_thrice(resident(normal((1, 40, 40))))
     assert len(packs) == 2
 
 
 def test_a_resident_operand_follows_each_calls_mask(queue):
     a = resident(normal((1, 40, 50)))
-    product = product_of(a.array, normal((1, 50, 20)), a_resident=a)
+    product = product_of(a.get(), normal((1, 50, 20)), a_resident=a)
     for seed in range(3):
-        check(queue, replace(with_masks(product, 7, seed=seed), a=a.array), SMALL)
+        check(queue, replace(with_masks(product, 7, seed=seed), a=a.get()), SMALL)
     check(queue, product, SMALL)
 
 
@@ -176,10 +178,16 @@ def test_the_kernels_reach_elements_past_32_bit_offsets(queue, monkeypatch):
         pytest.skip("needs a CPU device with buffers of over 4 GiB")
     rows = np.lib.stride_tricks.as_strided(np.zeros(gap + 8, "float16"), (1, 2, 8), (0, 2 * gap, 2))
     rows[...] = normal((1, 2, 8))
-    upload = StagedSession.read  # It would close the gap.
-    monkeypatch.setattr(
-        StagedSession, "read", lambda self, x: (Session.read if 2 * gap in x.strides else upload)(self, x)
-    )
+    upload = Session._upload  # It would close the gap.
+
+    def read(session, array):
+        return (
+            session._wrap(array, cl.mem_flags.READ_ONLY)
+            if 2 * gap in array.strides
+            else upload(session, array)
+        )
+
+    monkeypatch.setattr(Session, "_upload", read)
     check(queue, product_of(rows, normal((1, 8, 8), "float16"), beta=1, c=rows), SMALL)
 
 

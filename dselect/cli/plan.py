@@ -17,8 +17,8 @@ from dselect.cli.product_options import (
     in_words,
     opencl_queues,
 )
-from dselect.gemm import gpu_cost, heuristic
-from dselect.gemm.arch import arch_for, cdna_mfma
+from dselect.gemm import heuristic
+from dselect.gemm.arch import arch_for, cdna_mfma, gpu_cost
 from dselect.gemm.arch.criteria import why_lost
 from dselect.gemm.config import ArchSpec, GemmConfig, GemmDesc, LayoutInfo
 from dselect.gemm.tuning import winners

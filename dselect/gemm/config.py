@@ -47,6 +47,8 @@ class GemmDesc:
     batch: int
     a_transposed: bool  # Its columns, not its rows, are contiguous.
     b_transposed: bool
+    a_bfloat16: bool  # `dtype` is then float32.
+    b_bfloat16: bool
     b_resident: bool  # b is packed once, ahead of time.
     accumulate: bool  # c is read: beta is not zero.
     gated: bool  # The epilogue combines the two halves of the columns.
@@ -63,6 +65,8 @@ class GemmDesc:
         batch: int = 1,
         a_transposed: bool = False,
         b_transposed: bool = False,
+        a_bfloat16: bool = False,
+        b_bfloat16: bool = False,
         b_resident: bool = False,
         accumulate: bool = False,
         gated: bool = False,
@@ -77,6 +81,8 @@ class GemmDesc:
             batch=whole_number("batch", batch),
             a_transposed=a_transposed,
             b_transposed=b_transposed,
+            a_bfloat16=a_bfloat16,
+            b_bfloat16=b_bfloat16,
             b_resident=b_resident,
             accumulate=accumulate,
             gated=gated,

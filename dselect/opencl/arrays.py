@@ -1,26 +1,37 @@
-"""Where the elements of a strided host array lie."""
+"""Where the elements of a strided array lie."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dselect.opencl.view import DeviceView
+
 Array = NDArray[Any]
 
 
-def distinct(array: Array) -> Array:
-    """A view that leaves out what broadcasting repeats."""
-    return array[tuple([slice(None if stride else 1) for stride in array.strides])]
+def without_gaps(array: Array) -> Array:
+    """The array itself if it uses all the memory that it spans, or else a copy that does."""
+    distinct = array[tuple([slice(None if stride else 1) for stride in array.strides])]
+    if sum(span(distinct)) <= distinct.nbytes:
+        return array
+    return np.broadcast_to(distinct.copy(order="K"), array.shape)
 
 
-def geometry(view: Array) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """What tells one view of an array from another: its address, shape and strides."""
-    return view.ctypes.data, view.shape, view.strides
+def geometry(view: Array | DeviceView) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """What tells one view of an array from another: where it starts, its shape and its strides."""
+    return view.offset if isinstance(view, DeviceView) else view.ctypes.data, view.shape, view.strides
 
 
-def element_strides(array: Array) -> tuple[int, ...]:
+def element_strides(array: Array | DeviceView) -> tuple[int, ...]:
     return tuple([stride // array.itemsize for stride in array.strides])
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements, for row-major order."""
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def span(array: Array) -> tuple[int, int]:

@@ -4,15 +4,18 @@ Compilers have bugs, and a miscompiled kernel reports no error.
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from dselect.core.context import Scope
 from dselect.opencl.arrays import Array
 from dselect.opencl.programs import BuildError
 from dselect.opencl.workspace import workspace
 
-MOST_VERDICTS = 4096  # Per device. The oldest is dropped, and reached again if it is needed.
+MOST_VERDICTS = 4096  # Per device. Beyond it, checks run again.
+_UNCHECKED = "unchecked"
 
 
 class WrongAnswerError(BuildError):
@@ -26,19 +29,17 @@ def require(queue: cl.CommandQueue, key: Hashable, check: Callable[..., None], *
     later call costs one look-up. Any other error from `check` is no verdict, and passes through.
     """
     space = workspace(queue)
-    verdicts = space.verdicts
-    if key not in verdicts:
-        with space.build_lock:
-            if key not in verdicts:
-                if len(verdicts) >= MOST_VERDICTS:
-                    del verdicts[next(iter(verdicts))]
-                try:
-                    check(queue, *args)
-                except WrongAnswerError as error:
-                    verdicts[key] = f"the compiler of {space.device.name!r} got it wrong: {error}"
-                else:
-                    verdicts[key] = None
-    if failure := verdicts.get(key):
+    failure = space.verdicts.get(key, _UNCHECKED)
+    if failure == _UNCHECKED:  # Two threads may both run the check. Only its builds are slow, and they wait.
+        try:
+            Scope(None).call(check, queue, *args)  # Its notes and transfers are no part of the user's task.
+            failure = None
+        except WrongAnswerError as error:
+            failure = f"{space.device.name!r} compiles it wrongly: {error}"
+        if len(space.verdicts) >= MOST_VERDICTS:
+            space.verdicts.clear()
+        space.verdicts[key] = failure
+    if failure:
         raise WrongAnswerError(failure)
 
 
@@ -46,10 +47,14 @@ def expect(result: Array, answer: Array, tolerance: Array | float = 0) -> None:
     """Raise `WrongAnswerError` unless `result` is within the absolute `tolerance` of `answer`."""
     with np.errstate(all="ignore"):
         right = (result == answer) | (abs(result - answer) <= tolerance) | np.isnan(result) & np.isnan(answer)
-    if wrong := right.size - np.count_nonzero(right):
-        raise WrongAnswerError(f"{wrong} of {right.size} results of a known-answer check are wrong")
+    expect_no(~right)
 
 
-def small_integers(shape: tuple[int, ...], dtype: np.dtype[np.generic], seed: int) -> Array:
+def expect_no(mismatches: Array) -> None:
+    if wrong := np.count_nonzero(mismatches):
+        raise WrongAnswerError(f"{wrong} of {mismatches.size} results of a known-answer check are wrong")
+
+
+def small_integers(shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
     """Operands whose sums of products are exact in any order. None is zero, so every term counts."""
     return np.random.default_rng(seed).choice(np.array([-2, -1, 1, 2], dtype), shape)

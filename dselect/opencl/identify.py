@@ -55,6 +55,11 @@ def compute_units(device: "cl.Device", architecture: str) -> int:
     return max(1, device.max_compute_units // (16 if device.max_compute_units >= 80 else 8))
 
 
+def is_host_processor(device: "cl.Device") -> bool:
+    """A device of type CPU that has memory of its own is another machine's, as under PoCL's remote driver."""
+    return bool(device.type & _CPU) and _optional(device, "host_unified_memory") not in (False, 0)
+
+
 def has_own_local_memory(device: "cl.Device") -> bool:
     """Mali, for one, only pretends: its local memory is ordinary memory."""
     return bool(_optional(device, "local_mem_type") != _LOCAL_IS_GLOBAL)

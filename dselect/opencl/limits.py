@@ -221,7 +221,7 @@ def _ask(device: "cl.Device") -> Hardware:
             known.local_bytes_per_unit, device.local_mem_size + known.local_reserved_bytes
         ),
     )
-    if known.family != "cpu":
+    if known.family != "cpu" or not identify.is_host_processor(device):
         return live
     l1_bytes, l2_bytes = identify.host_cache_bytes(1), identify.host_cache_bytes(2)
     return replace(

@@ -1,4 +1,4 @@
-"""How kernels see host arrays, and how long those and the device's buffers must live."""
+"""How kernels see arrays, and how long those and the device's buffers must live."""
 
 import contextlib
 from types import TracebackType
@@ -8,7 +8,8 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
-from dselect.opencl.arrays import Array, distinct, element_strides, memory_at, span
+from dselect.opencl.arrays import Array, dense_strides, element_strides, memory_at, span, without_gaps
+from dselect.opencl.view import DeviceView
 from dselect.opencl.workspace import workspace
 
 
@@ -25,9 +26,23 @@ class DeviceArray(NamedTuple):
         return [self.buffer, np.int64(self.offset), *map(np.int64, self.strides)]
 
 
-def is_out_of_memory(error: cl.Error) -> bool:
-    """Whether freeing buffers could help: a driver also needs host memory for each, to stage its copies."""
-    return isinstance(error, cl.MemoryError) or getattr(error, "code", 0) == cl.status_code.OUT_OF_HOST_MEMORY
+# Intel's GPU driver reports exhausted memory as OUT_OF_RESOURCES, and buffers also need host memory.
+_MEMORY_CODES = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+
+
+class CommandError(DeviceError):
+    """A command that had been enqueued failed."""
+
+    code = 0  # OpenCL's status for it.
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether freeing buffers might help."""
+    return isinstance(error, cl.MemoryError) or getattr(error, "code", 0) in _MEMORY_CODES
 
 
 def _scalar_type(argument: object) -> Any:
@@ -40,44 +55,48 @@ class Session:
     """A chain of commands, and all that must stay alive until they have ended.
 
     The commands run in order, on an out-of-order queue too. Leaving the `with` block waits for them all,
-    also after an error, and raises `DeviceError` if one failed.
+    also after an error, and raises `CommandError` if one failed.
+
+    Kernels use host arrays in place if the device can, and otherwise copies in pooled buffers. `staged` asks
+    for copies on any device. They cross on queues of their own, so they overlap other sessions' kernels.
     """
 
-    def __init__(self, queue: cl.CommandQueue) -> None:
+    def __init__(self, queue: cl.CommandQueue, *, staged: bool = False) -> None:
         self.queue = queue
         self.workspace = workspace(queue)
+        self._in_place = not staged and self.workspace.works_in_host_memory
         self._out_of_order = queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._events: list[cl.Event] = []
         self._borrowed: list[cl.Buffer] = []
         self._alive: list[object] = []
-        self._outputs: list[tuple[Array, cl.Buffer]] = []  # Host memory, and the buffer to fill it from.
-        self._to_copy: list[tuple[Array, Array]] = []  # A stand-in, and the output that it stands for.
+        self._outputs: list[tuple[Array, cl.Buffer]] = []  # A host array, and the buffer to fill it from.
 
-    def read(self, array: Array) -> DeviceArray:
-        """Let kernels read `array` where it is. Only a view spread wider than any buffer is copied.
+    def read(self, array: Array | DeviceView) -> DeviceArray:
+        """Let kernels read `array`.
 
-        Buffers may overlap, as in `a @ a.T`, which OpenCL leaves undefined. It is harmless here: a driver
-        either works in place, as `write` makes sure, or reads copies of memory that no kernel changes.
+        In place, buffers may overlap, as in `a @ a.T`, which OpenCL leaves undefined. It is harmless here,
+        as the driver is known to use the host's memory itself.
         """
-        wrapped = self._wrap(array, cl.mem_flags.READ_ONLY)
-        if wrapped is None:
-            dense = np.broadcast_to(distinct(array).copy(order="K"), array.shape)
-            wrapped = self._wrap(dense, cl.mem_flags.READ_ONLY)
+        if isinstance(array, DeviceView):
+            return self._view(array)
+        if not self._in_place:
+            return self._upload(array)
+        access = cl.mem_flags.READ_ONLY
+        wrapped = self._wrap(array, access) or self._wrap(without_gaps(array), access)
         if wrapped is None:
             limit = self.workspace.largest_buffer_bytes
             raise MemoryError(f"an array of {array.nbytes} bytes exceeds the largest buffer, {limit} bytes")
         return wrapped
 
-    def write(self, array: Array) -> DeviceArray:
-        """Let kernels fill `array`, which has the result once the session ends."""
-        # A driver that works on a copy would write back the gaps between rows, which are not ours.
-        if self.workspace.works_in_host_memory and (wrapped := self._wrap(array, cl.mem_flags.READ_WRITE)):
+    def write(self, array: Array | DeviceView) -> DeviceArray:
+        """Let kernels fill `array`, which has the result once the session ends. They must write all of it."""
+        if isinstance(array, DeviceView):
+            return self._view(array)
+        if self._in_place and (wrapped := self._wrap(array, cl.mem_flags.READ_WRITE)):
             return wrapped
-        stand_in = self._stand_in(array)
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-        buffer = cl.Buffer(self.workspace.context, flags, hostbuf=stand_in)
-        self._outputs.append((stand_in, buffer))
-        return DeviceArray(buffer, 0, element_strides(stand_in))
+        buffer = self.scratch(array.nbytes)
+        self._outputs.append((array, buffer))
+        return DeviceArray(buffer, 0, dense_strides(array.shape))
 
     def scratch(self, nbytes: int) -> cl.Buffer:
         """A buffer from the pool, until the session ends."""
@@ -108,9 +127,9 @@ class Session:
     def finish(self) -> None:
         """Wait for the outputs, and return the buffers to the pool."""
         try:
-            self._fetch_outputs()
-            for stand_in, array in self._to_copy:
-                array[...] = stand_in
+            self._wait_for_kernels()
+            for array, buffer in self._outputs:
+                self._download(array, buffer)
             while self._borrowed:
                 self.workspace.pool.give_back(self._borrowed.pop())
         except BaseException:
@@ -129,10 +148,29 @@ class Session:
         else:
             self._abandon()
 
-    def _stand_in(self, array: Array) -> Array:
-        dense = np.empty(array.shape, array.dtype)
-        self._to_copy.append((dense, array))
-        return dense
+    def _view(self, view: DeviceView) -> DeviceArray:
+        self._alive.append(view)
+        return DeviceArray(view.buffer, view.offset, element_strides(view))
+
+    def _upload(self, array: Array) -> DeviceArray:
+        """An array without gaps goes as it lies, transposed or reversed too."""
+        array = without_gaps(array)
+        before, after = span(array)
+        buffer = self.scratch(before + after)
+        try:
+            self.workspace.inward.upload(buffer, memory_at(array.ctypes.data - before, before + after))
+        except cl.Error as error:
+            raise self._fault(error, error.code) from error
+        return DeviceArray(buffer, before // array.itemsize, element_strides(array))
+
+    def _download(self, array: Array, buffer: cl.Buffer) -> None:
+        dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        try:
+            self.workspace.outward.download(dense, buffer)
+        except cl.Error as error:
+            raise self._fault(error, error.code) from error
+        if dense is not array:
+            array[...] = dense
 
     def _wrap(self, array: Array, access: int) -> DeviceArray | None:
         """A buffer over the array's own memory, or None if that is more than a buffer can span."""
@@ -154,31 +192,22 @@ class Session:
         # PoCL 3 aborts when a failure reaches a command along two paths, so no order is stated twice.
         return self._events[-1:] if self._out_of_order else None
 
-    def _fetch_outputs(self) -> None:
-        for memory, buffer in self._outputs:  # Queued behind the kernels, so the thread sleeps only once.
-            self._copy(self.queue, memory, buffer, self._after())
-        self._wait_for_kernels()
-
-    def _copy(
-        self, queue: cl.CommandQueue, to: Any, source: Any, after: list[cl.Event] | None = None
-    ) -> None:
-        try:
-            # "Blocking" frees the host's memory, but promises neither that an upload has landed nor success.
-            cl.enqueue_copy(queue, to, source, wait_for=after, is_blocking=True).wait()
-        except cl.Error as error:
-            if is_out_of_memory(error):  # Drivers allocate a buffer on first use. The caller can recover.
-                raise
-            raise self._fault(error) from error
-
     def _wait_for_kernels(self) -> None:
         try:
             for event in reversed(self._events):
                 event.wait()
         except cl.Error as error:
-            raise self._fault(error) from error
+            # The wait says only that something failed. The first event to fail says what.
+            statuses = (event.command_execution_status for event in self._events)
+            code = error.code
+            with contextlib.suppress(cl.Error):
+                code = next((status for status in statuses if status < 0), code)
+            raise self._fault(error, code) from error
 
-    def _fault(self, error: cl.Error) -> DeviceError:
-        return DeviceError(f"a command failed on {self.workspace.device.name!r}: {error}")
+    def _fault(self, error: cl.Error, code: int) -> CommandError:
+        fault = CommandError(f"a command failed on {self.workspace.device.name!r}: {error}")
+        fault.code = code
+        return fault
 
     def _abandon(self) -> None:
         """After an error, free everything once no kernel can touch it. None is pooled: it may be faulty."""
@@ -188,5 +217,5 @@ class Session:
 
     def _forget(self) -> None:
         """A traceback may keep this session, and must not keep its memory."""
-        for held in (self._events, self._borrowed, self._alive, self._outputs, self._to_copy):
+        for held in (self._events, self._borrowed, self._alive, self._outputs):
             held.clear()

@@ -20,7 +20,7 @@ from dselect.data.memory import memory_of
 from dselect.data.residents import running_observer
 from dselect.opencl import programs, source
 from dselect.opencl.arrays import Array
-from dselect.opencl.copier import Copier, bytes_of, mapped
+from dselect.opencl.copier import bytes_of, mapped
 from dselect.opencl.session import is_out_of_memory
 from dselect.opencl.workspace import Workspace, usable, workspace
 
@@ -37,9 +37,7 @@ class OpenCLSpace(MemorySpace):
         self.workspace = shared
         self.capacity_bytes = int(shared.memory_bytes * MEMORY_SHARE)
         self.shares_host_memory = _has_unified_memory(shared.device)
-        page_locked = not shared.device.type & cl.device_type.CPU
-        self.inward = Copier(shared.context, shared.device, page_locked)
-        self.outward = Copier(shared.context, shared.device, page_locked)
+        self.inward, self.outward = shared.inward, shared.outward
 
     @functools.cached_property
     def resource(self) -> cl.CommandQueue:

@@ -15,8 +15,11 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from dselect.opencl.copier import Copier
+from dselect.opencl.identify import is_host_processor
 from dselect.opencl.limits import hardware
 from dselect.opencl.pool import BufferPool
+from dselect.opencl.suspensions import Suspensions
 
 KEPT_WITHOUT_A_QUEUE = 4  # So that a program that makes a queue per call still builds its kernels once.
 
@@ -33,29 +36,28 @@ class Workspace:
         self.alignment_bytes: int = min(device.mem_base_addr_align // 8, mmap.PAGESIZE)
         # Intel's runtime silently copies an unaligned buffer around every command, which no probe can see.
         is_pocl = device.platform.name == "Portable Computing Language"
-        self.works_at_any_address = is_pocl and bool(device.type & cl.device_type.CPU)
+        self.works_at_any_address = is_pocl and is_host_processor(device)
         self.pool = BufferPool(context, device)
-        # Threads that want the same program wait for it. A check builds what it runs, so it is re-entrant.
-        self.build_lock = threading.RLock()
+        page_locked = not device.type & cl.device_type.CPU
+        self.inward = Copier(context, device, page_locked)
+        self.outward = Copier(context, device, page_locked)
+        self.build_lock = threading.Lock()  # Threads that want the same program must wait for it.
         self.verdicts: dict[Hashable, str | None] = {}  # What is wrong with each program that was checked.
+        self.suspensions = Suspensions()
         self.attached: dict[object, Any] = {}  # Other modules' state, each under a key of its own.
-
-    @functools.cached_property
-    def copy_queue(self) -> cl.CommandQueue:
-        """For copies that overlap kernels. It is kept, as a GPU's driver is slow to make a queue."""
-        return cl.CommandQueue(self.context, self.device)
 
     @functools.cached_property
     def works_in_host_memory(self) -> bool:
         """Whether commands write straight to wrapped host memory. OpenCL lets a driver work on a copy."""
-        if not self.device.type & cl.device_type.CPU:
+        if not is_host_processor(self.device):
             return False
         # As poorly aligned and as oddly sized as a wrapped array can be.
         memory = np.zeros(4 * self.alignment_bytes, np.uint8)
         start = (self.alignment_bytes - memory.ctypes.data) % (2 * self.alignment_bytes)
         probe = memory[start : start + 6]
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=probe)
-        cl.enqueue_fill_buffer(self.copy_queue, buffer, np.ones(1, np.uint8), 0, probe.size).wait()
+        with self.outward.in_turn():
+            cl.enqueue_fill_buffer(self.outward.queue, buffer, np.ones(1, np.uint8), 0, probe.size).wait()
         return bool(probe.all())
 
 

@@ -1,7 +1,6 @@
 """AMD CDNA with its matrix instructions. Opt-in: this form is compile-checked, and has never run on one."""
 
-from dselect.gemm import gpu_cost
-from dselect.gemm.arch import cdna, gpu_layouts
+from dselect.gemm.arch import cdna, gpu_cost, gpu_layouts
 from dselect.gemm.config import GemmDesc, Layout
 
 

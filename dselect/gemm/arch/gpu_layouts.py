@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from dselect.gemm import gpu_cost
+from dselect.gemm.arch import gpu_cost
 from dselect.gemm.config import GemmDesc, LaunchConfig, Layout, PipelineConfig, StorageConfig
 from dselect.opencl.integers import ceil_div
 from dselect.opencl.occupancy import occupancy

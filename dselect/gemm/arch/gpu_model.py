@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dselect.gemm import gpu_cost
+from dselect.gemm.arch import gpu_cost
 from dselect.gemm.arch.gpu_layouts import blocks
 from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
 from dselect.opencl.integers import ceil_div

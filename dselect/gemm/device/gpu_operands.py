@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from dselect.data import Resident
 from dselect.gemm.config import MAX_SIZE, GemmConfig
 from dselect.gemm.device import gpu_source
 from dselect.gemm.product import Mask, Product
-from dselect.gemm.residency import Resident
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, geometry
 from dselect.opencl.integers import ceil_div, round_up
-from dselect.opencl.session import DeviceArray
-from dselect.opencl.staging import StagedSession
+from dselect.opencl.session import DeviceArray, Session
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,9 @@ class Operand:
 
     @classmethod
     def a(cls, product: Product, config: GemmConfig) -> "Operand":
-        mask = product.a_mask, product.mask_block
-        return cls(product.a, config.block_m, config.block_k, product.a_resident, *mask)
+        # An `a` that lies on the device is mostly the last layer's result, and is used once.
+        resident = product.a_resident if isinstance(product.a, np.ndarray) else None
+        return cls(product.a, config.block_m, config.block_k, resident, product.a_mask, product.mask_block)
 
     @classmethod
     def b(cls, product: Product, config: GemmConfig) -> "Operand":
@@ -71,36 +71,34 @@ class Operand:
         batch, lines, depth = self.padded_shape
         return batch * lines * depth * max(4, self.array.itemsize)
 
-    def pack(self, session: StagedSession) -> Packed:
+    def pack(self, session: Session) -> Packed:
         """Enqueue whatever it takes to have this operand packed on the session's device."""
         if self.resident is None:
             return self._pack(session, session.read(self.array), session.scratch(self.packed_bytes))
         layout = geometry(self.array if self.array.strides[0] else self.array[:1])
         if self.mask is not None:  # Masks change from call to call, so only the upload can be kept.
-            uploaded = self.resident.on_device(
-                session.queue, layout, lambda: self._upload_to_keep(session.queue)
-            )
+            uploaded = self.resident.form(session.queue, layout, lambda: self._upload_to_keep(session.queue))
             return self._pack(session, uploaded, session.scratch(self.packed_bytes))
         key = layout, self.block, self.padded_shape, self.gated
-        return self.resident.on_device(session.queue, key, lambda: self._pack_to_keep(session.queue))
+        return self.resident.form(session.queue, key, lambda: self._pack_to_keep(session.queue))
 
     def _upload_to_keep(self, queue: cl.CommandQueue) -> tuple[DeviceArray, int]:
-        with StagedSession(queue, queue) as session:
+        with Session(queue, staged=True) as session:
             uploaded = session.read(self.array)
             session.keep(uploaded.buffer)
         return uploaded, uploaded.buffer.size
 
     def _pack_to_keep(self, queue: cl.CommandQueue) -> tuple[Packed, int]:
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, self.packed_bytes)
-        with StagedSession(queue, queue) as session:
+        with Session(queue, staged=True) as session:
             return self._pack(session, session.read(self.array), buffer), self.packed_bytes
 
-    def _pack(self, session: StagedSession, uploaded: DeviceArray, buffer: cl.Buffer) -> Packed:
+    def _pack(self, session: Session, uploaded: DeviceArray, buffer: cl.Buffer) -> Packed:
         batch, lines, depth = self.padded_shape
         threads = gpu_source.helper_threads(session.workspace.hardware)
-        patch = min(gpu_source.PATCH, threads)
+        patch = gpu_source.patch(threads)
         groups = batch * ceil_div(lines, patch) * ceil_div(depth, patch)
-        source = gpu_source.pack_source(self.array.itemsize, threads, patch)
+        source = gpu_source.pack_source(self.array.dtype, threads)
         session.launch(
             programs.kernel(session.queue, source, "pack"),
             (groups * threads,),
@@ -115,7 +113,7 @@ class Operand:
         return Packed(buffer, lines * depth if batch > 1 else 0, depth)
 
 
-def mask_arguments(session: StagedSession, mask: Mask | None, mask_block: int) -> list[Any]:
+def mask_arguments(session: Session, mask: Mask | None, mask_block: int) -> list[Any]:
     if mask is None:
         return [None, np.uint32(1), np.uint32(0)]
     buffer = session.read(mask.copy(order="C")).buffer
@@ -123,7 +121,7 @@ def mask_arguments(session: StagedSession, mask: Mask | None, mask_block: int) -
 
 
 def schedule(product: Product, config: GemmConfig) -> Array:
-    """The k-tiles that each block of the product needs, in the form that kernels/gpu_gemm.cl describes."""
+    """The k-tiles that each block of a masked product needs, as kernels/gpu_gemm.cl describes them."""
     rows = _first_and_last(product.m, config.block_m)
     columns = _first_and_last(product.n, config.block_n) // (2 if product.gated else 1)
     k_tiles = _first_and_last(product.k, config.block_k)
@@ -139,6 +137,12 @@ def schedule(product: Product, config: GemmConfig) -> Array:
     if product.out_mask is not None:
         pairs[..., 1] *= _any_live(product.out_mask, product.mask_block, rows, columns)
     return np.concatenate([pairs.ravel(), needed.nonzero()[1]], dtype=np.int32)
+
+
+def dense_schedule(k: int, config: GemmConfig) -> Array:
+    """The schedule without masks: one pair, and one list, for all blocks."""
+    count = ceil_div(k, config.block_k)
+    return np.concatenate([[2, count], np.arange(count)], dtype=np.int32)
 
 
 def _first_and_last(length: int, tile: int) -> Array:

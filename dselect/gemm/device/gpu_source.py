@@ -2,11 +2,15 @@
 
 import functools
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dselect.fusion import Fused
-from dselect.gemm import gpu_cost, kernels
+from dselect.gemm import kernels
+from dselect.gemm.arch import gpu_cost
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
+from dselect.operations.dtypes import is_bfloat16
 
 PATCH = 16  # A group of the pack kernel copies a square of this side: 64 bytes each way, or more.
 HELPER_THREADS = 64  # In a group of the pack and reduce kernels: whole warps on any GPU.
@@ -90,7 +94,7 @@ def _check_mfma(desc: GemmDesc, config: GemmConfig) -> None:
         )
 
 
-def source(desc: GemmDesc, config: GemmConfig, fused: Fused) -> str:
+def source(desc: GemmDesc, config: GemmConfig, fused: Fused, out_dtype: np.dtype[Any] | None = None) -> str:
     """The kernel `gemm`, ready to compile. Shapes, strides, scalars, masks and split-K are its arguments."""
     counts = gpu_cost.hot_loop(desc, config) if config.kernel == "mfma" else None  # For scheduling hints.
     defines = kernels.defines(
@@ -105,7 +109,7 @@ def source(desc: GemmDesc, config: GemmConfig, fused: Fused) -> str:
     )
     arithmetic = "gpu_mfma.cl" if config.kernel == "mfma" else "gpu_fma.cl"
     files = "gpu_store.cl", "gpu_tiles.cl", arithmetic, "gpu_gemm.cl"
-    return _join(desc.dtype.itemsize, defines, fused.source, *files)
+    return _join(desc.dtype, desc.dtype if out_dtype is None else out_dtype, defines, fused.source, *files)
 
 
 def helper_threads(hardware: Hardware) -> int:
@@ -113,16 +117,26 @@ def helper_threads(hardware: Hardware) -> int:
     return min(HELPER_THREADS, 1 << (gpu_cost.most_threads(hardware).bit_length() - 1))
 
 
-def pack_source(itemsize: int, threads: int, patch: int) -> str:
-    return _join(itemsize, kernels.defines(PATCH=patch, PACK_THREADS=threads), "", "gpu_pack.cl")
+def patch(threads: int) -> int:
+    return min(PATCH, threads)
 
 
-def reduce_source(itemsize: int, threads: int, fused: Fused) -> str:
+def pack_source(dtype: np.dtype[Any], threads: int) -> str:
+    defines = kernels.defines(PATCH=patch(threads), PACK_THREADS=threads)
+    return _join(dtype, dtype, defines, "", "gpu_pack.cl")
+
+
+def reduce_source(dtype: np.dtype[Any], out_dtype: np.dtype[Any], threads: int, fused: Fused) -> str:
     defines = kernels.defines(REDUCE_THREADS=threads)
-    return _join(itemsize, defines, fused.source, "gpu_store.cl", "gpu_reduce.cl")
+    return _join(dtype, out_dtype, defines, fused.source, "gpu_store.cl", "gpu_reduce.cl")
 
 
 @functools.lru_cache(maxsize=256)  # The same string each time, so that the program cache hashes it once.
-def _join(itemsize: int, defines: str, epilogue: str, *files: str) -> str:
-    defines += kernels.defines(STORAGE_BITS=8 * itemsize, EPILOGUE_WIDTH=1)
+def _join(dtype: np.dtype[Any], out_dtype: np.dtype[Any], defines: str, epilogue: str, *files: str) -> str:
+    defines += kernels.defines(
+        STORAGE_BITS=8 * dtype.itemsize,
+        STORAGE_IS_BFLOAT=is_bfloat16(dtype),
+        RESULT_IS_HALF=out_dtype == np.float16,
+        EPILOGUE_WIDTH=1,
+    )
     return "\n".join([defines, epilogue, *map(kernels.read, ("gpu_types.cl", *files))])

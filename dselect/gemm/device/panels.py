@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dselect.gemm.config import GemmConfig, GemmDesc
+from dselect.gemm.device import gpu
 from dselect.gemm.product import Product
 from dselect.gemm.views import zero_dead_blocks
 from dselect.opencl.integers import round_up
@@ -36,7 +37,7 @@ def buffer_bytes(shape: Shape, desc: GemmDesc, config: GemmConfig) -> tuple[int,
     sizes = shape.rows, shape.columns * (1 + desc.gated), shape.depth
     m, n, k = map(round_up, sizes, units)
     item_bytes = shape.batch * desc.accumulator_bytes
-    splits = min(config.split_k, k // units[2])
+    splits = min(config.split_k, k // units[2]) if on_cpu else gpu.splits(k, config)
     return item_bytes * m * k, item_bytes * k * n, item_bytes * splits * sizes[0] * sizes[1]
 
 
@@ -62,7 +63,7 @@ def largest_panel(whole: Shape, desc: GemmDesc, config: GemmConfig, limit_bytes:
             raise MemoryError(f"no panel of this product fits in {limit_bytes} bytes on {desc.hardware.name}")
 
 
-def stream(product: Product, panel: Shape, multiply: Callable[[Product], None]) -> int:
+def stream(product: Product, panel: Shape, multiply: Callable[[Product], object]) -> int:
     """Have `multiply` compute `product` in panels no larger than `panel`. Returns how many there were."""
     cuts = [_cuts(size, step) for size, step in zip(shape_of(product), panel, strict=True)]
     for batches, rows, columns in itertools.product(*cuts[:3]):
@@ -74,7 +75,7 @@ def stream(product: Product, panel: Shape, multiply: Callable[[Product], None]) 
     return math.prod(map(len, cuts))
 
 
-def _sum_over_depth(product: Product, cuts: list[slice], multiply: Callable[[Product], None]) -> None:
+def _sum_over_depth(product: Product, cuts: list[slice], multiply: Callable[[Product], object]) -> None:
     """For a depth so great that one block's rows do not fit. The result is tiny, so NumPy finishes it."""
     real = np.promote_types(product.dtype, np.float32)
     sums = np.zeros((product.batch, product.m, product.n), real)

@@ -17,7 +17,6 @@ from dselect.gemm.device import cpu, runner
 from dselect.gemm.product import Product
 from dselect.gemm.tuning.winners import stored_config
 from dselect.opencl.programs import BuildError
-from dselect.opencl.workspace import usable
 
 MOST_KINDS = 1024  # Per queue.
 
@@ -56,10 +55,11 @@ def run(queue: cl.CommandQueue, a: Any, b: Any, out: Any = None) -> Any:
     return out
 
 
-def remember(queue: cl.CommandQueue, call: Call, product: Product, launch: cpu.Launch) -> None:
+def remember(queue: cl.CommandQueue, call: Call, product: Product, launch: object) -> None:
     """Keep the launch of a call, if that was all that the call took."""
-    if not _is_one_launch(call, product) or usable(queue) is not queue:
+    if not isinstance(launch, cpu.Launch) or not _is_one_launch(call, product):
         return
+    launch.views.extend((x.shape, x.strides) for x in (product.a, product.b, product.out))
     precedents, device = _precedents(queue), queue.device
     if len(precedents) >= MOST_KINDS:
         precedents.clear()

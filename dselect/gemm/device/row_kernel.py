@@ -13,7 +13,6 @@ from dselect.opencl import checks, programs, source
 from dselect.opencl.integers import ceil_div
 from dselect.opencl.limits import Hardware
 from dselect.opencl.session import Session
-from dselect.opencl.staging import StagedSession
 from dselect.opencl.workspace import workspace
 
 GPU_THREADS = 128  # to a row: a few warps, so that rows of some hundred elements still fill them
@@ -77,7 +76,7 @@ def launch(
     if space.hardware.vector_bits:
         groups = min(cores or groups, space.hardware.compute_units, ceil_div(rows.size, LEAST_CORE_ELEMENTS))
     rows_per_group = ceil_div(batch * m, groups)
-    with Session(queue) if space.works_in_host_memory else StagedSession(queue, queue) as session:
+    with Session(queue) as session:
         written = session.write(target)
         read = written if rows is target else session.read(rows)
         session.launch(

@@ -183,27 +183,32 @@ INLINE void accumulate(Sums *sums, const Work *work)
 
 // ---- The kernel ----
 //
-// The groups cover batch x splits x blocks. `schedule` starts with a pair for each block: where in
-// `schedule` its list of k-tiles begins, and how many there are. With several splits, each takes a part
-// of that list and writes a matrix of its own, for gpu_reduce.cl to add up.
+// The groups cover batch x splits x blocks, and one launch runs those from `first_group` on. `schedule` starts
+// with a pair for each block, or with one for all if `pair_stride` is zero: where in `schedule` the block's list
+// of k-tiles begins, and how many there are. With several splits, each takes a part of that list and writes a
+// matrix of its own, for gpu_reduce.cl to add up.
 __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) KERNEL_HINTS
-void gemm(__global const real *restrict a, const long a_offset, const long a_batch,
+void gemm(const uint first_group,
+          __global const real *restrict a, const long a_offset, const long a_batch,
           __global const real *restrict b, const long b_offset, const long b_batch,
-          const uint padded_depth, __global const int *restrict schedule, const uint splits,
+          const uint padded_depth, const uint splits,
+          __global const int *restrict schedule, const uint pair_stride,
           OUTPUT_PARAMS EPILOGUE_PARAMS)
 {
     const uint down = (rows + BLOCK_M - 1) / BLOCK_M;
     const uint across = (columns * SUMS_PER_RESULT + BLOCK_N - 1) / BLOCK_N;
-    const uint group = get_group_id(0), block = group % (down * across), matrix = group / (down * across);
+    const uint group = first_group + get_group_id(0);
+    const uint block = group % (down * across), matrix = group / (down * across);
     const uint batch = matrix / splits, split = matrix % splits;
     const uint block_row = block / across * BLOCK_M, block_column = block % across * BLOCK_N;
 
-    const int listed = schedule[2 * block + 1], share = (listed + splits - 1) / splits;
+    __global const int *pair = schedule + block * pair_stride;
+    const int listed = pair[1], share = (listed + splits - 1) / splits;
     const int skipped = min((int)split * share, listed);
     const Work work = {
         a + a_offset + batch * a_batch + (long)block_row * padded_depth,
         b + b_offset + batch * b_batch + (long)block_column * padded_depth,
-        schedule + schedule[2 * block] + skipped,
+        schedule + pair[0] + skipped,
         min(share, listed - skipped),
     };
 

@@ -3,8 +3,8 @@
 //     packed[batch][line / block][k][line % block]
 //
 // where a line is a row of a or a column of b. Each k-tile is then one aligned, contiguous run, padded
-// with zeros. Strides, transposes, halves, ragged edges and masked elements all end here, so the hot loop
-// knows none of them. The extra pass runs at the speed of device memory, on data that came over the bus.
+// with zeros. Strides, transposes, 16-bit types, ragged edges and masked elements all end here, so the hot
+// loop knows none of them. The extra pass runs at the speed of device memory.
 
 // A group copies a PATCH x PATCH square, so it reads whole cache lines along either axis.
 __kernel __attribute__((reqd_work_group_size(PACK_THREADS, 1, 1)))

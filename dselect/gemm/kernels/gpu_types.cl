@@ -1,5 +1,6 @@
-// The GPU kernels' two number types: `storage`, as the host has it, and `real`, which sums are kept in.
-// Needs STORAGE_BITS. Halves are only loaded and stored, which every device can do without cl_khr_fp16.
+// The GPU kernels' number types: `storage` is what they read, `real` what they sum in, `result` what they write.
+// Needs STORAGE_BITS, STORAGE_IS_BFLOAT and RESULT_IS_HALF. The 16-bit types are only loaded and stored, which
+// every device can do without an extension.
 
 #undef always_inline  // programs.py turns it off under Oclgrind, which these kernels do not need.
 #define INLINE static inline __attribute__((always_inline))
@@ -12,13 +13,22 @@
 #endif
 typedef REAL real;
 
-#if STORAGE_BITS == 16
+#if STORAGE_IS_BFLOAT
+typedef ushort storage;  // The upper half of a float.
+#define LOAD(array, at) as_float((uint)(array)[at] << 16)
+#elif STORAGE_BITS == 16
 typedef half storage;
 #define LOAD(array, at) vload_half(0, (array) + (at))
-#define STORE(array, at, value) vstore_half(value, 0, (array) + (at))
 #else
 typedef real storage;
 #define LOAD(array, at) ((array)[at])
+#endif
+
+#if RESULT_IS_HALF
+typedef half result;
+#define STORE(array, at, value) vstore_half(value, 0, (array) + (at))
+#else
+typedef real result;
 #define STORE(array, at, value) ((array)[at] = (value))
 #endif
 

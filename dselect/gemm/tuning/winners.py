@@ -21,6 +21,8 @@ def problem_key(desc: GemmDesc) -> str:
         f"batch {desc.batch}": desc.batch > 1,
         "a transposed": desc.a_transposed,
         "b transposed": desc.b_transposed,
+        "a bfloat16": desc.a_bfloat16,
+        "b bfloat16": desc.b_bfloat16,
         "b resident": desc.b_resident,
         "gated": desc.gated,
         f"mask block {desc.mask_block}": desc.mask_block > 0,
