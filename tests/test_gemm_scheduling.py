@@ -64,11 +64,11 @@ def test_a_config_keeps_the_product_off_numpy(queue, executor):
 
 @pytest.mark.parametrize("shared", ["a", "c"])
 def test_a_fault_halfway_is_retried_on_intact_inputs(queue, executor, monkeypatch, shared):
-    def scribble_and_fail(queue, product, config):
+    def scribble_and_fail(queue, config, product):
         product.out[...] = np.nan
         raise ds.DeviceError("the card fell off the bus")
 
-    monkeypatch.setattr("dselect.gemm.device.runner.multiply", scribble_and_fail)
+    monkeypatch.setattr("dselect.gemm.device.plans.multiply", scribble_and_fail)
     arrays = {"a": integers(9, 9), "c": integers(9, 9, seed=1)}
     b = integers(9, 9, seed=2)
     expected = arrays["a"] @ b + arrays["c"]
@@ -84,7 +84,7 @@ def test_a_second_fault_is_the_callers(queue, monkeypatch):
         attempts.append(None)
         raise ds.DeviceError("lost")
 
-    monkeypatch.setattr("dselect.gemm.device.runner.multiply", fail)
+    monkeypatch.setattr("dselect.gemm.device.plans.multiply", fail)
     with ds.RoundRobinPolicy([queue]) as policy, pytest.raises(ds.DeviceError, match="lost"):
         policy.submit_and_wait(gemm, integers(2, 2), integers(2, 2))
     assert len(attempts) == 2
@@ -245,12 +245,12 @@ def test_twin_devices_share_one_product(twins):
 
 
 def test_the_panel_of_a_faulty_device_runs_elsewhere_and_the_device_rests(twins, monkeypatch):
-    def multiply(queue, product, config):
+    def multiply(queue, config, product):
         if queue is twins[1]:
             raise ds.DeviceError("lost")
         np.matmul(product.a, product.b, out=product.out)
 
-    monkeypatch.setattr("dselect.gemm.device.runner.multiply", multiply)
+    monkeypatch.setattr("dselect.gemm.device.plans.multiply", multiply)
     a = integers(512, 512)
     with ds.EarliestFinishPolicy(twins) as policy:
         monkeypatch.setattr(

@@ -12,9 +12,9 @@ import numpy as np
 
 from dselect.cli import output
 from dselect.cli.sizes import Shape
-from dselect.gemm.call.arguments import memory_bytes
 from dselect.gemm.residency import Resident, resident
 from dselect.gemm.views import Array, Mask, mask_shape
+from dselect.operations.memory import memory_bytes
 
 # The operands, and the results and temporaries of the ways that are compared, in copies of each.
 OPERAND_COPIES = 3

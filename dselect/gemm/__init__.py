@@ -3,6 +3,7 @@
 Importing this package starts no driver. Every module in it is private.
 """
 
+from dselect.data import resident
 from dselect.gemm.config import (
     ArchSpec,
     GemmConfig,
@@ -15,7 +16,6 @@ from dselect.gemm.config import (
 )
 from dselect.gemm.dispatch import matmul
 from dselect.gemm.heuristic import get_best_config
-from dselect.gemm.residency import resident
 from dselect.gemm.task import gemm
 from dselect.opencl.limits import hardware
 from dselect.opencl.occupancy import calculate_occupancy, optimize_workgroup_size

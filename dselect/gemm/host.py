@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dselect.fusion import Fused
 from dselect.fusion.operations import is_floating
-from dselect.gemm.call.arguments import Call
-from dselect.gemm.call.execute import execute
 from dselect.gemm.product import ALL, Product
 from dselect.gemm.row_panels import cuts, row_panels
 from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_dead_blocks
@@ -34,14 +32,6 @@ class Band(NamedTuple):
     rows: slice
     depth: slice | Array  # the live columns of a
     runs: list[slice]  # of live columns of out
-
-
-def run(call: Call) -> Any:
-    if call.is_plain and call.dtype != np.float16:
-        a = call.a if call.a_resident is None else call.a_resident.astype(call.dtype).array
-        b = call.b if call.b_resident is None else call.b_resident.astype(call.dtype).array
-        return np.matmul(a, b, out=call.out)
-    return execute(call, multiply)
 
 
 def multiply(product: Product) -> None:

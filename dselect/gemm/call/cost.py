@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import numpy as np
+from dselect.data import Resident
+from dselect.gemm.call.arguments import Call
+from dselect.operations.dtypes import KERNEL_CHARS, is_bfloat16
+from dselect.operations.functions import function_key
+from dselect.operations.masks import live_share, mask_key
+from dselect.operations.operands import Operand
+from dselect.operations.task import SMALL_COST, TINY_COST, Prospect
 
-from dselect.core.keys import launcher_name, unwrap
-from dselect.fusion import Fused
-from dselect.gemm.call.arguments import Call, Epilogue
-from dselect.gemm.views import Array, Mask
-
-# Masks whose live shares are within a fifth of each other share a key.
-LIVE_STEPS_PER_DOUBLING = 4
 # Up to this k, an activation's passes over memory take NumPy longer than the product itself.
 EPILOGUE_BOUND_K = 256
 # Each of these costs NumPy a millisecond or two, so saving it more than pays for reaching a device.
@@ -27,82 +25,89 @@ SKIPPED_MULTIPLY_ADDS = 1 << 28
 class Work(NamedTuple):
     """Calls whose amounts are zero in different places run different kernels, and are learned apart."""
 
-    float16_flops: float
+    half_flops: float  # with a float16 or bfloat16 operand
     float32_flops: float
     float64_flops: float
     other_flops: float
     memory_bytes: float
-    epilogue_elements: float
+    fused_elements: float
     out_mask_elements: float
     a_mask_elements: float
 
-    @property
-    def suits_numpy(self) -> bool:
-        """Whether it is BLAS's own job, which leaves a kernel on the same processor little to win."""
-        return not any(
-            (self.float16_flops, self.epilogue_elements, self.out_mask_elements, self.a_mask_elements)
-        )
-
 
 def work(call: Call) -> Work:
-    size, char = call.size, call.dtype.char
-    flops = 2.0 * size * call.k * _live_share(call.out_mask) * _live_share(call.a_mask)
-    elements = call.a.size + call.b.size + size + (0 if call.c is None else call.c.size)
+    size, char = call.sizes.size, "e" if _converted_elements(call) else call.dtype.char
+    flops = 2.0 * size * call.sizes.k * _live_share(call)
+    elements = size + sum([operand.size for operand in call.operands])
     return Work(
         flops if char == "e" else 0.0,
         flops if char == "f" else 0.0,
         flops if char == "d" else 0.0,
-        flops if char not in "efd" else 0.0,
+        flops if char not in KERNEL_CHARS else 0.0,
         float(elements * call.dtype.itemsize),
-        0.0 if call.epilogue is None else float(size),
+        float((0 if call.epilogue is None else size) + (0 if call.prologue is None else call.a.size)),
         0.0 if call.out_mask is None else float(size),
         0.0 if call.a_mask is None else float(call.a.size),
     )
 
 
-def suits_kernel(call: Call) -> bool:
-    """Whether a kernel should win clearly, by doing much less than NumPy would."""
-    size, dead_share = call.size, 1 - _live_share(call.out_mask) * _live_share(call.a_mask)
-    return (
-        (call.dtype.char == "e" and call.a.size + call.b.size + size >= CONVERTED_ELEMENTS)
-        or (call.epilogue is not None and call.k <= EPILOGUE_BOUND_K and size >= ACTIVATED_ELEMENTS)
-        or (dead_share >= 0.5 and dead_share * size * call.k >= SKIPPED_MULTIPLY_ADDS)
-    )
-
-
 def key(call: Call) -> Hashable:
     """Made of numbers and text alone, so that it can be stored and keeps no argument alive."""
-    shape = math.prod(call.batch_shape), call.m, call.n, call.k, call.dtype.char
-    layout = _layout(call.a, call.a_resident is not None) + _layout(call.b, call.b_resident is not None)
+    sizes = call.sizes
+    return math.prod(sizes.batch_shape), sizes.m, sizes.n, sizes.k, *_traits(call)
+
+
+def class_of(call: Call) -> Hashable:
+    """The same with sizes to within a factor of two, so that a program whose shapes vary still learns."""
+    sizes = call.sizes
+    return sizes.size.bit_length(), sizes.n.bit_length(), sizes.k.bit_length(), _traits(call)
+
+
+def prospect(call: Call) -> Prospect:
+    if call.config is not None:
+        return Prospect.REQUIRED
+    sizes = call.sizes
+    if sizes.cost < TINY_COST or not sizes.size or call.dtype.char not in KERNEL_CHARS:
+        return Prospect.NONE
+    converted_elements, dead_share = _converted_elements(call), 1 - _live_share(call)
+    if sizes.cost >= SMALL_COST and (
+        converted_elements >= CONVERTED_ELEMENTS
+        or (call.epilogue is not None and sizes.k <= EPILOGUE_BOUND_K and sizes.size >= ACTIVATED_ELEMENTS)
+        or (dead_share >= 0.5 and dead_share * sizes.size * sizes.k >= SKIPPED_MULTIPLY_ADDS)
+    ):
+        return Prospect.CERTAIN
+    is_fused = call.epilogue is not None or call.prologue is not None
+    if is_fused or converted_elements or not call.is_dense or isinstance(call.b, Resident):
+        return Prospect.LIKELY
+    return Prospect.EVEN if sizes.cost >= SMALL_COST else Prospect.NONE
+
+
+def _live_share(call: Call) -> float:
+    return 1.0 if call.is_dense else live_share(call.out_mask) * live_share(call.a_mask)
+
+
+def _converted_elements(call: Call) -> int:
+    """Those that NumPy must take from or to half precision, which BLAS lacks."""
+    a, b, char = call.a, call.b, call.dtype.char
+    if char == "e":
+        return a.size + b.size + call.sizes.size
+    return a.size * is_bfloat16(a.dtype) + b.size * is_bfloat16(b.dtype) if char == "f" else 0
+
+
+def _traits(call: Call) -> tuple[Hashable, ...]:
+    """All that bears on the time, besides sizes. Stored keys stay valid, as defaults add nothing."""
+    traits: tuple[Hashable, ...] = call.dtype.char, _layout(call.a) + _layout(call.b) + "k" * call.keep
     if call.is_plain and call.config is None:
-        return *shape, layout
-    masks = _mask_key(call.out_mask, call.mask_block), _mask_key(call.a_mask, call.mask_block)
+        return traits
+    masks = mask_key(call.out_mask, call.mask_block), mask_key(call.a_mask, call.mask_block)
     config = None if call.config is None else repr(call.config)
-    return *shape, layout, call.c is not None, _epilogue_key(call.epilogue), *masks, config
+    traits += (call.c is not None, function_key(call.epilogue), *masks, config)
+    return traits if call.prologue is None else (*traits, function_key(call.prologue))
 
 
-def _live_share(mask: Mask | None) -> float:
-    """Never zero, which would read as another kernel."""
-    return 1.0 if mask is None or not mask.size else max(1, int(np.count_nonzero(mask))) / mask.size
-
-
-def _layout(operand: Array, is_resident: bool) -> str:
-    """N or T as in BLAS, then b for a batch and r for a resident."""
-    letter = "N" if operand.strides[-1] == operand.itemsize else "T"
-    return letter + "b" * (operand.ndim > 2) + "r" * is_resident
-
-
-def _mask_key(mask: Mask | None, block: int) -> Hashable:
-    return None if mask is None else (block, round(LIVE_STEPS_PER_DOUBLING * math.log2(_live_share(mask))))
-
-
-def _epilogue_key(epilogue: Epilogue | None) -> Hashable:
-    """Tracing would tell more, but an epilogue is called only when its product runs."""
-    if epilogue is None:
-        return None
-    if isinstance(epilogue, Fused):
-        return " ".join(step.operation for step in epilogue.steps)
-    code = getattr(unwrap(epilogue)[0], "__code__", None)
-    if code is None:
-        return launcher_name(epilogue)
-    return code.co_qualname, code.co_firstlineno, zlib.crc32(code.co_code + " ".join(code.co_names).encode())
+def _layout(operand: Operand) -> str:
+    """N or T as in BLAS, then b for a batch, r for a resident and h for bfloat16."""
+    is_resident = isinstance(operand, Resident)
+    array = operand.host if isinstance(operand, Resident) else operand
+    letter = "N" if array is None or array.strides[-1] == array.itemsize else "T"
+    return letter + "b" * (operand.ndim > 2) + "r" * is_resident + "h" * is_bfloat16(operand.dtype)

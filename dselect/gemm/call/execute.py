@@ -3,86 +3,137 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dselect.core.context import note
+from dselect.data import Resident
 from dselect.fusion import Fused, NotFusable, trace
-from dselect.gemm.call.arguments import Call, Epilogue, fit_mask
+from dselect.fusion.views import Array, broadcasts_to
+from dselect.gemm.call.arguments import Call, parse, result_dtype
 from dselect.gemm.call.normalise import products
 from dselect.gemm.product import Product
-from dselect.gemm.views import Array, broadcasts_to, zero_dead_blocks
+from dselect.operations.dtypes import KERNEL_CHARS
+from dselect.operations.functions import Function, call_function
+from dselect.operations.masks import fit_mask, zero_dead_blocks
+from dselect.operations.operands import empty_result, kept, on_host
+
+if TYPE_CHECKING:
+    import pyopencl as cl
 
 Multiply = Callable[[Product], None]
 
 
-def execute(call: Call, multiply: Multiply) -> Any:
-    """The result of the call, with `multiply` doing the arithmetic."""
-    if call.epilogue is None:
-        return _execute_fused(call, None, multiply)
+def resolve_prologue(call: Call) -> Call:
+    """The same call with its prologue traced, or else already applied. Either may change its dtype."""
+    prologue, a = call.prologue, call.a
+    if prologue is None:
+        return call
     try:
-        fused = _fuse(call, call.epilogue)
+        fused = _traced(prologue, a.shape, a.dtype, (-2,) * (a.ndim == 1))
+        _check_prologue_shape(a.shape, fused.result_shape(a.shape))
+        dtype = call.dtype if fused.dtype == a.dtype else result_dtype(call, fused.dtype)
+        if dtype.char not in KERNEL_CHARS or (dtype.char == "d" and a.dtype.char != "d"):
+            raise NotFusable(f"a is {a.dtype}, and the product is {dtype}")
+    except NotFusable as reason:
+        note(f"the prologue ran beforehand, not fused, because {reason}")
+        return apply_prologue(call, prologue)
+    note("the prologue was fused")
+    return call._replace(prologue=fused, dtype=dtype)
+
+
+def apply_prologue(call: Call, prologue: Function) -> Call:
+    a = np.asarray(
+        call_function("prologue", prologue, np.array(on_host(call.a)))
+    )  # a copy, which it may write
+    _check_prologue_shape(call.a.shape, a.shape)
+    args, kwargs = call._replace(a=a, prologue=None).arguments()
+    return parse(*args, **kwargs)
+
+
+def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None) -> Any:
+    """The result of a call from `resolve_prologue`. `multiply` does the arithmetic, on `queue` if any."""
+    if call.epilogue is None:
+        return _execute_fused(call, None, multiply, queue)
+    try:
+        fused = _traced(call.epilogue, call.sizes.shape, call.dtype, call.sizes.lost_axes)
     except NotFusable as reason:
         note(f"the epilogue ran afterwards, not fused, because {reason}")
-    else:
-        note("the epilogue was fused" + (", gating one column half by the other" if fused.gated else ""))
-        return _execute_fused(call, fused, multiply)
-    return _execute_unfused(call, call.epilogue, multiply)
+        product = _execute_fused(_in_full(call), None, multiply, queue)
+        return deliver(call, call_function("epilogue", call.epilogue, product))
+    note(
+        "the epilogue was fused, gating one column half by the other"
+        if fused.gated
+        else "the epilogue was fused"
+    )
+    if call.out_mask is not None and (fused.reduces or fused.dtype != call.dtype):
+        return deliver(call, _execute_fused(_in_full(call), fused, multiply, queue))
+    return _execute_fused(call, fused, multiply, queue)
 
 
-def _fuse(call: Call, epilogue: Epilogue) -> Fused:
-    if isinstance(epilogue, Fused):  # a panel of a product that `matmul` has traced and split
-        return epilogue
-    if call.size == 0:
-        raise NotFusable("the product is empty")
-    fused = trace(epilogue, call.shape, call.dtype, call.lost_axes)
-    if fused.reduces or fused.dtype != call.dtype:
-        raise NotFusable(f"it uses .sum or the like, or gives {fused.dtype}")
-    return fused
-
-
-def _execute_fused(call: Call, fused: Fused | None, multiply: Multiply) -> Any:
-    shape = call.shape_with(call.n // 2 if fused is not None and fused.gated else call.n)
+def deliver(call: Call, result: Any) -> Any:
+    """Mask what an epilogue has returned, which may be the user's own array, and put it in its place."""
+    if call.out_mask is not None or call.keep:
+        result = np.array(result)
     if call.out_mask is not None:
-        call = call._replace(
-            out_mask=fit_mask("out_mask", call.out_mask, shape, call.lost_axes, call.mask_block)
-        )
-    if call.out is not None and call.epilogue is not None:
-        _check_fits(call.out, shape, call.dtype)
-    in_place = call.out is not None and _can_write(call, call.out, shape, fused)
-    result = np.asarray(call.out) if in_place else np.empty(shape, call.dtype)
-    if result.size:
-        for product in products(call, fused, result):
-            multiply(product)
-    if call.out is None:
-        return result if shape else result[()]
-    if not in_place:
-        np.copyto(call.out, result.reshape(call.out.shape) if call.out.size == result.size else result)
-    return call.out
-
-
-def _execute_unfused(call: Call, epilogue: Epilogue, multiply: Multiply) -> Any:
-    # Every block is computed, since the epilogue may carry values from a dead one into a live one.
-    product = _execute_fused(call._replace(out=None, epilogue=None, out_mask=None), None, multiply)
-    result = checked_result(epilogue(product))
-    if call.out_mask is not None:
-        result = result if result is product and call.shape else np.array(result)  # it may be the user's own
-        lost_axes = call.lost_axes if result.ndim == len(call.shape) else (-2, -1)[: max(0, 2 - result.ndim)]
+        shape, lost_axes = call.sizes.shape, call.sizes.lost_axes
+        lost_axes = lost_axes if result.ndim == len(shape) else (-2, -1)[: max(0, 2 - result.ndim)]
         mask = fit_mask("out_mask", call.out_mask, result.shape, lost_axes, call.mask_block)
         zero_dead_blocks(np.expand_dims(result, lost_axes), mask, call.mask_block)
     if call.out is None:
-        return result
+        return Resident.wrap(result) if call.keep else result
     result = np.asarray(result)
     _check_fits(call.out, result.shape, result.dtype)
     np.copyto(call.out, result)
     return call.out
 
 
-def checked_result(result: Any) -> Any:
-    if result is None:
-        raise TypeError("the epilogue returned None; return the array that it computes")
-    return result
+def _traced(
+    function: Function, shape: tuple[int, ...], dtype: np.dtype[Any], lost_axes: tuple[int, ...]
+) -> Fused:
+    """It is traced on every call, so that what it captures is never stale. A split's panels come traced."""
+    return function if type(function) is Fused else trace(function, shape, dtype, lost_axes)
+
+
+def _in_full(call: Call) -> Call:
+    """With every block computed, for an epilogue that may carry values from a dead one into a live one."""
+    return call._replace(out=None, out_mask=None, keep=False)
+
+
+def _execute_fused(
+    call: Call, epilogue: Fused | None, multiply: Multiply, queue: cl.CommandQueue | None
+) -> Any:
+    shape, dtype, out, prologue = call.sizes.shape, call.dtype, call.out, call.prologue
+    assert prologue is None or isinstance(prologue, Fused)
+    if epilogue is not None:
+        shape, dtype = epilogue.result_shape(shape), epilogue.dtype
+    if call.out_mask is not None:
+        mask = fit_mask("out_mask", call.out_mask, shape, call.sizes.lost_axes, call.mask_block)
+        call = call._replace(out_mask=mask)
+    if out is not None and epilogue is not None:
+        _check_fits(out, shape, dtype)
+
+    in_place = (
+        out is not None and _can_write(out, shape, dtype) and not _overlaps(out, call, prologue, epilogue)
+    )
+    result = np.asarray(out) if in_place else empty_result(queue, shape, dtype, call.keep)
+    if result.size:
+        for product in products(call, prologue, epilogue, result, queue):
+            multiply(product)
+    if out is None:
+        return kept(result, "gemm") if call.keep else result if shape else result[()]
+    if not in_place:
+        np.copyto(out, np.reshape(result, out.shape) if out.size == result.size else result)
+    return out
+
+
+def _check_prologue_shape(shape: tuple[int, ...], result_shape: tuple[int, ...]) -> None:
+    if result_shape != shape:
+        raise ValueError(
+            f"the prologue turns a, of shape {shape}, into shape {result_shape}; it must keep the shape, "
+            "so apply this one to a yourself"
+        )
 
 
 def _check_fits(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -92,11 +143,14 @@ def _check_fits(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Non
         raise TypeError(f"out has dtype {out.dtype}, which cannot hold the {dtype} that the epilogue gives")
 
 
-def _can_write(call: Call, out: Array, shape: tuple[int, ...], fused: Fused | None) -> bool:
-    """Whether a kernel may write straight to `out`. If it fails halfway, a retry needs the inputs intact."""
-    if out.shape != shape or out.dtype != call.dtype or not out.flags.aligned:
+def _can_write(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    if out.shape != shape or out.dtype != dtype or not out.flags.aligned:
         return False
-    if not out.flags.c_contiguous and (out.strides[-1] != out.itemsize or min(out.strides) <= 0):
-        return False
-    inputs = [call.a, call.b, call.c, call.a_mask, call.out_mask, *(fused.arrays if fused else ())]
-    return not any(array is not None and np.may_share_memory(out, array) for array in inputs)
+    return out.flags.c_contiguous or (out.strides[-1] == out.itemsize and min(out.strides) > 0)
+
+
+def _overlaps(out: Array, call: Call, *functions: Fused | None) -> bool:
+    """If a kernel fails halfway, a retry needs the inputs intact."""
+    inputs = [*call.operands, call.a_mask, call.out_mask]
+    inputs += [array for fused in functions if fused is not None for array in fused.arrays]
+    return any(isinstance(array, np.ndarray) and np.may_share_memory(out, array) for array in inputs)

@@ -2,113 +2,139 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dselect.fusion import Fused
+from dselect.data import Resident
+from dselect.fusion import Fused, views
 from dselect.gemm.call.arguments import Call
 from dselect.gemm.product import Product
-from dselect.gemm.residency import Resident
-from dselect.gemm.views import Array, Mask, broadcast, conform
+from dselect.opencl.view import DeviceView
+from dselect.operations import threads
+from dselect.operations.dtypes import FLOAT32, is_bfloat16
+from dselect.operations.masks import Mask
+from dselect.operations.operands import Operand, for_queue
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+Strided = Any  # a NumPy array or a DeviceView
 
 
-def products(call: Call, fused: Fused | None, result: Array) -> Iterator[Product]:
+def products(
+    call: Call, prologue: Fused | None, epilogue: Fused | None, result: Strided, queue: cl.CommandQueue | None
+) -> Iterator[Product]:
     """The call as products with one batch axis: a single one, unless its batch axes cannot be merged."""
-    batch, lost_axes, m, n, k = call.batch_shape, call.lost_axes, call.m, call.n, call.k
-    a, a_resident = _operand(call.a, call.a_resident, call.dtype)
-    b, b_resident = _operand(call.b, call.b_resident, call.dtype)
-    a_mask = call.a_mask
+    batch, m, n, k, lost_axes, shape, _, _ = call.sizes
+    dtype, a_mask, out_mask = call.dtype, call.a_mask, call.out_mask
+    a, a_resident = _operand(
+        call.a, _kernel_dtype(call.a, dtype) if prologue is None else call.a.dtype, queue
+    )
+    b, b_resident = _operand(call.b, _kernel_dtype(call.b, dtype), queue)
     if k == 0:  # an empty sum is a sum of one zero, which the kernels can do
-        a = b = np.zeros((1, 1), call.dtype)
+        a = b = np.zeros((1, 1), dtype)
         k, a_mask, a_resident, b_resident = 1, None, None, None
-    c = None if call.c is None else broadcast(conform(call.c, call.dtype), call.shape)
+    c = None if call.c is None else _broadcast(_operand(call.c, dtype, queue)[0], shape)
+    if epilogue is not None and result.ndim < len(shape):
+        result = result[..., None]
     if lost_axes:
-        b = b[:, None] if b.ndim == 1 else b
-        result = np.expand_dims(result, lost_axes)
-        c = None if c is None else np.expand_dims(c, lost_axes)
-    a, b = broadcast(a, (*batch, m, k)), broadcast(b, (*batch, k, n))
+        b, result = b[:, None] if b.ndim == 1 else b, _with_axes(result, lost_axes)
+        c = None if c is None else _with_axes(c, lost_axes)
+    a = _broadcast(a, (*batch, m, k))
+    if prologue is not None and call.a.shape[:-2] != batch:
+        prologue = prologue.map_arrays(lambda array: views.broadcast(array, a.shape))
 
-    masks = [mask for mask in (a_mask, call.out_mask) if mask is not None]
-    by_rows = [a, result, *([] if c is None else [c]), *(fused.arrays if fused else ())]
-    for index in _batch_indices(batch, [b, *by_rows], one_by_one=any(mask.ndim > 2 for mask in masks)):
+    by_rows = [a, result] if c is None else [a, result, c]
+    by_rows += (prologue.arrays if prologue else []) + (epilogue.arrays if epilogue else [])
+    masks = [mask for mask in (a_mask, out_mask) if mask is not None]
+    is_b_shared = b.ndim == 2
+    b = b if is_b_shared else _broadcast(b, (*batch, k, n))
+    for index, axes in _batch_indices(batch, by_rows if is_b_shared else [b, *by_rows], masks):
+        b_view = b[None] if is_b_shared else _merged(b[index], axes)
+        # Many matrices times one b run as one tall matrix, which packs b once and fills more tiles.
+        is_tall = axes and (is_b_shared or not b_view.strides[0]) and not masks
+        is_tall = is_tall and all(_merges(array[index], axes + 1) for array in by_rows)
 
-        def view(array: Array, index: tuple[Any, ...] = index) -> Array:
-            return np.reshape(array[index], (-1, *array.shape[-2:]))
+        def view(array: Strided, index: Any = index, axes: int = axes, is_tall: Any = is_tall) -> Strided:
+            return _merged(array[index], axes + 1)[None] if is_tall else _merged(array[index], axes)
 
-        product = Product(
-            a=view(a),
-            b=view(b),
+        a_view = view(a)
+        yield Product(
+            a=a_view,
+            b=_broadcast(b_view[:1] if is_tall else b_view, (len(a_view), k, n)),
             out=view(result),
             alpha=call.alpha,  # type: ignore[arg-type]  # complex only in complex products, which NumPy runs
             beta=call.beta,  # type: ignore[arg-type]
             c=None if c is None else view(c),
-            epilogue=fused and fused.map_arrays(view),
-            out_mask=_mask_at(call.out_mask, batch, index),
-            a_mask=_mask_at(a_mask, batch, index),
+            prologue=prologue and prologue.map_arrays(view),
+            epilogue=epilogue and epilogue.map_arrays(view),
+            out_mask=None if out_mask is None else _mask_at(out_mask, batch, index),
+            a_mask=None if a_mask is None else _mask_at(a_mask, batch, index),
             mask_block=min(call.mask_block, max(m, n, k)),
             a_resident=a_resident,
             b_resident=b_resident,
+            threads=None if queue is None else threads.limit(),
         )
-        yield _stacked(product)
 
 
-def _operand(array: Array, owner: Resident | None, dtype: np.dtype[Any]) -> tuple[Array, Resident | None]:
-    if owner is None:
-        return conform(array, dtype), None
-    owner = owner.astype(dtype)
-    return owner.array, owner
+def _kernel_dtype(operand: Operand, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What the operand must be in a product of `dtype`."""
+    own = operand.dtype
+    return own if own is not dtype and dtype == FLOAT32 and is_bfloat16(own) else dtype
 
 
-def _batch_indices(
-    batch: tuple[int, ...], arrays: list[Array], one_by_one: bool
-) -> Iterator[tuple[Any, ...]]:
-    """Indices that each leave batch axes which all the arrays can merge into one without a copy."""
-    if one_by_one:
-        yield from np.ndindex(batch)
-    elif len(batch) < 2 or all(_merges(array, len(batch)) for array in arrays):
-        yield ()
-    else:
-        longest = batch.index(max(batch))
-        for index in np.ndindex(batch[:longest] + batch[longest + 1 :]):
-            yield (*index[:longest], slice(None), *index[longest:])
+def _operand(
+    operand: Operand, dtype: np.dtype[Any], queue: cl.CommandQueue | None
+) -> tuple[Strided, Resident | None]:
+    if isinstance(operand, np.ndarray):
+        return views.conform(operand, dtype), None
+    owner = operand.astype(dtype)
+    return for_queue(queue, owner), owner
 
 
-def _merges(array: Array, axes: int) -> bool:
+def _with_axes(array: Strided, lost_axes: tuple[int, ...]) -> Strided:
+    array = array[..., None] if -1 in lost_axes else array
+    return array[..., None, :] if -2 in lost_axes else array
+
+
+def _broadcast(array: Strided, shape: tuple[int, ...]) -> Strided:
+    if array.shape == shape:
+        return array
+    return array.broadcast_to(shape) if type(array) is DeviceView else views.broadcast(array, shape)
+
+
+def _batch_indices(batch: tuple[int, ...], arrays: list[Strided], masks: list[Mask]) -> list[tuple[Any, int]]:
+    """Indices that leave only batch axes which all the arrays can merge without a copy, and how many."""
+    if masks and any(mask.ndim > 2 for mask in masks):
+        return [(index, 0) for index in np.ndindex(batch)]
+    if len(batch) < 2 or all(_merges(array, len(batch)) for array in arrays):
+        return [(..., len(batch))]
+    longest = batch.index(max(batch))
+    others = np.ndindex(batch[:longest] + batch[longest + 1 :])
+    return [((*index[:longest], slice(None), *index[longest:]), 1) for index in others]
+
+
+def _merges(array: Strided, axes: int) -> bool:
     """Whether one stride steps through the leading axes."""
-    steps = [
-        (size, stride) for size, stride in zip(array.shape[:axes], array.strides, strict=False) if size > 1
-    ]
-    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(steps))
+    step = None
+    for size, stride in zip(array.shape[:axes], array.strides, strict=False):
+        if size > 1:
+            if step is not None and step != size * stride:
+                return False
+            step = stride
+    return True
 
 
-def _mask_at(mask: Mask | None, batch: tuple[int, ...], index: tuple[Any, ...]) -> Mask | None:
-    if mask is not None and mask.ndim > 2:
-        mask = broadcast(mask, batch + mask.shape[-2:])[index]
-    return None if mask is None or mask.all() else mask
+def _merged(array: Strided, axes: int) -> Strided:
+    """With its leading axes, which may be none, as one."""
+    if axes < 2:
+        return array if axes else array[None]
+    return array.merge_leading(axes) if type(array) is DeviceView else array.reshape(-1, *array.shape[axes:])
 
 
-def _stacked(product: Product) -> Product:
-    """Many matrices times one `b` as one tall matrix times `b`, which packs it once and fills more tiles."""
-    if product.batch == 1 or product.b.strides[0] != 0 or product.masked:
-        return product
-    c, fused = product.c, product.epilogue
-    by_rows = [product.a, product.out, *([] if c is None else [c]), *(fused.arrays if fused else ())]
-    if not all(_merges(array, 2) for array in by_rows):
-        return product
-
-    def stack(array: Array) -> Array:
-        return array.reshape(1, math.prod(array.shape[:2]), array.shape[2])
-
-    return replace(
-        product,
-        a=stack(product.a),
-        b=product.b[:1],
-        out=stack(product.out),
-        c=None if c is None else stack(c),
-        epilogue=fused and fused.map_arrays(stack),
-    )
+def _mask_at(mask: Mask, batch: tuple[int, ...], index: Any) -> Mask | None:
+    if mask.ndim > 2:
+        mask = views.broadcast(mask, batch + mask.shape[-2:])[index]
+    return None if mask.all() else mask

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.lib.stride_tricks import as_strided
 
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
@@ -123,12 +122,6 @@ def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
     launch(queue, product)
     launch.views.extend((x.shape, x.strides) for x in (product.a, product.b, product.out))
     return launch
-
-
-def run_again(queue: cl.CommandQueue, launch: Launch, a: Array, b: Array, out: Array) -> None:
-    """Until repeats.py has given way to prepared launches."""
-    a, b, out = (as_strided(x, *view) for x, view in zip((a, b, out), launch.views, strict=True))
-    launch(queue, Product(a, b, out))
 
 
 def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:

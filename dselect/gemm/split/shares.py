@@ -31,8 +31,8 @@ LEAST_ROWS = 128
 Forecaster = Callable[[Product], list[Forecast]]
 
 
-class Plan(NamedTuple):
-    """For the products of one kind."""
+class Division(NamedTuple):
+    """Of the products of one kind among the devices."""
 
     shares: dict[int, int]  # by processor, as `Candidate.silicon` numbers them
     calls: int  # how many it stands for
@@ -49,9 +49,9 @@ class Part(NamedTuple):
     forecast: Forecast
 
 
-def replan(forecast: Forecaster, product: Product, last: Plan | None) -> Plan:
+def divide(forecast: Forecaster, product: Product, last: Division | None) -> Division:
     whole = forecast(product)
-    equal = Plan({each.candidate.silicon: 1 for each in whole}, calls=1)
+    equal = Division({each.candidate.silicon: 1 for each in whole}, calls=1)
     if len(whole) < 2:
         return equal
     equal_panel = equal.panels(product)[0]
@@ -73,16 +73,16 @@ def replan(forecast: Forecaster, product: Product, last: Plan | None) -> Plan:
 
     whole_seconds, whole_calls = whole[0].finish_seconds, last.whole_calls if last else LEAST_CALLS
     if len(shares) > 1 and seconds < WORTHWHILE * whole_seconds:
-        return Plan(shares, LEAST_CALLS, whole_calls)
+        return Division(shares, LEAST_CALLS, whole_calls)
     if last and len(last.shares) == 1 and _end_seconds(*equal_parts) <= WORTH_ANOTHER_TRY * whole_seconds:
-        return Plan(equal.shares, LEAST_CALLS, whole_calls)
-    return Plan({whole[0].candidate.silicon: 1}, whole_calls, min(2 * whole_calls, MOST_CALLS))
+        return Division(equal.shares, LEAST_CALLS, whole_calls)
+    return Division({whole[0].candidate.silicon: 1}, whole_calls, min(2 * whole_calls, MOST_CALLS))
 
 
-def _parts(forecast: Forecaster, product: Product, plan: Plan) -> dict[int, Part]:
+def _parts(forecast: Forecaster, product: Product, division: Division) -> dict[int, Part]:
     return {
         silicon: Part(panel, each)
-        for silicon, panel in zip(plan.shares, plan.panels(product), strict=False)
+        for silicon, panel in zip(division.shares, division.panels(product), strict=False)
         for each in forecast(panel)
         if each.candidate.silicon == silicon
     }
@@ -114,7 +114,8 @@ def cut(product: Product, weights: Sequence[int]) -> list[Product]:
     parts = len(weights)
     if product.batch >= STEPS_PER_DEVICE * parts or product.batch % parts == 0:
         return [product.panel(batches=each) for each in _slices(product.batch, weights, 1)]
-    by_rows = product.m >= min(product.n_out, LEAST_ROWS * parts)
+    needs_rows = product.epilogue is not None and product.epilogue.reduces
+    by_rows = needs_rows or product.m >= min(product.n_out, LEAST_ROWS * parts)
     length = product.m if by_rows else product.n_out
     unit = ALIGNMENT if length >= ALIGNMENT * STEPS_PER_DEVICE * parts else 1
     cuts = _slices(length, weights, product.mask_block if product.masked else unit)

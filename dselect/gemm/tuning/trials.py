@@ -9,11 +9,11 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
-from dselect.gemm.call.arguments import memory_bytes
+from dselect.data import resident
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
 from dselect.gemm.product import Array, Product
-from dselect.gemm.residency import resident
+from dselect.operations.memory import memory_bytes
 
 ROUNDS = 3  # The configurations take turns, so that a passing disturbance cannot pick the winner.
 TURN_SECONDS = 0.03
@@ -57,7 +57,7 @@ def sample_product(desc: GemmDesc) -> Product:
     out = np.empty((desc.batch, desc.m, desc.n), desc.dtype)
     if desc.b_resident:
         weights = resident(b)
-        return Product(a, weights.array, out, b_resident=weights)
+        return Product(a, weights.get(), out, b_resident=weights)
     return Product(a, b, out)
 
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("dselect.gemm")
 
+generation = 0
+"""Changes whenever the winners may have, so that plans made from the old ones lapse."""
+
 
 def problem_key(desc: GemmDesc) -> str:
     """What the store calls a problem: all that decides which configuration is fastest, and which can run."""
@@ -38,7 +41,7 @@ def stored_config(device: "cl.Device", desc: GemmDesc) -> GemmConfig | None:
 def save_config(device: "cl.Device", desc: GemmDesc, config: GemmConfig, seconds: float) -> Path:
     """Store a winner in the user's cache folder, for this process and later ones. Returns the file."""
     from dselect.backends.opencl import device_identity
-    from dselect.timing.store import Store
+    from dselect.store.store import Store
 
     store = Store(True)
     try:
@@ -54,13 +57,15 @@ def save_config(device: "cl.Device", desc: GemmDesc, config: GemmConfig, seconds
 
 def reload() -> None:
     """Read the store again when next asked. Otherwise it is read once per process."""
+    global generation
+    generation += 1
     _stored.cache_clear()
     _parse.cache_clear()
 
 
 @functools.cache
 def _stored() -> dict[tuple[str, str], str]:
-    from dselect.timing.store import read_configs  # Late, as it imports sqlite3.
+    from dselect.store.store import read_configs  # Late, as it imports sqlite3.
 
     return read_configs()
 

@@ -1,0 +1,46 @@
+"""A call as one would write it in NumPy: for a plain one, or one so small that fusing would cost more."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dselect.data import Resident
+from dselect.fusion.views import Array, conform
+from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.execute import apply_prologue, deliver
+from dselect.operations.dtypes import FLOAT32, KERNEL_CHARS
+from dselect.operations.functions import call_function
+from dselect.operations.operands import Operand, on_host
+
+
+def suits(call: Call) -> bool:
+    return (
+        call.is_dense and (call.epilogue is not None or call.out is None) and call.dtype.char in KERNEL_CHARS
+    )
+
+
+def run(call: Call) -> Any:
+    if call.prologue is not None:
+        call = apply_prologue(call, call.prologue)
+    dtype = call.dtype
+    real = FLOAT32 if dtype.char == "e" else dtype  # NumPy's float16 loop is hundreds of times slower
+    a, b = _converted(call.a, real), _converted(call.b, real)
+    if call.is_plain and real is dtype:
+        z = np.matmul(a, b, call.out)
+        return Resident.wrap(np.asarray(z)) if call.keep else z
+    z = np.matmul(a, b)
+    if call.alpha != 1:
+        z *= call.alpha
+    if call.c is not None:
+        z += on_host(call.c) if call.beta == 1 else np.multiply(on_host(call.c), call.beta, dtype=real)
+    z = z if real is dtype else z.astype(dtype)
+    return deliver(call, z if call.epilogue is None else call_function("epilogue", call.epilogue, z))
+
+
+def _converted(operand: Operand, dtype: np.dtype[Any]) -> Array:
+    """A resident is converted only once."""
+    if isinstance(operand, np.ndarray):
+        return operand if operand.dtype is dtype else conform(operand, dtype)
+    return on_host(operand.astype(dtype))

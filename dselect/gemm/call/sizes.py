@@ -1,0 +1,56 @@
+"""All that follows from the operands' shapes, by the rules of `numpy.matmul`, and its errors."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dselect.fusion.views import Array
+from dselect.operations.task import ELEMENT_COST
+
+
+class Sizes(NamedTuple):
+    batch_shape: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    lost_axes: tuple[int, ...]  # the matrix axes, -2 and -1, that vector operands leave out of `shape`
+    shape: tuple[int, ...]  # of the product
+    size: int
+    cost: int  # were it dense
+
+
+@lru_cache(maxsize=4096)
+def sizes_of(a: tuple[int, ...], b: tuple[int, ...]) -> Sizes:
+    if not (a and b and a[-1] == b[-min(len(b), 2)]) or not all(
+        x == y or 1 in (x, y) for x, y in zip(reversed(a[:-2]), reversed(b[:-2]), strict=False)
+    ):
+        np.matmul(_hollow(a), _hollow(b))  # raises, in NumPy's words
+        raise ValueError(f"matmul: shapes {a} and {b} do not match")
+    batch_shape, rows, columns = np.broadcast_shapes(a[:-2], b[:-2]), a[-2:-1], b[1:][-1:]
+    shape = batch_shape + rows + columns
+    size, k = math.prod(shape), a[-1]
+    return Sizes(
+        batch_shape=batch_shape,
+        m=math.prod(rows),
+        n=math.prod(columns),
+        k=k,
+        lost_axes=(-2,) * (not rows) + (-1,) * (not columns),
+        shape=shape,
+        size=size,
+        cost=size * k + ELEMENT_COST * (math.prod(a) + math.prod(b) + size),
+    )
+
+
+def check_out_shape(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...]) -> None:
+    """NumPy lets a few other shapes than the product's pass. Ask it, with next to nothing to multiply."""
+    k = min(a[-1], 2)
+    np.matmul(_hollow((*a[:-1], k)), _hollow((*b[:-2], k, *b[1:][-1:])), out=_hollow(out))
+
+
+def _hollow(shape: tuple[int, ...]) -> Array:
+    """A writable array of any shape that takes one element of memory."""
+    return np.ndarray(shape, bool, np.zeros(1, bool), strides=(0,) * len(shape))

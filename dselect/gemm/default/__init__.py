@@ -1,1 +1,0 @@
-"""Where `matmul` runs a product when it is given no policy."""

@@ -1,0 +1,44 @@
+"""Keeps the launch that the runner prepared for each kind of product, so that a warm call only launches."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from dselect.core.context import note
+from dselect.core.errors import DeviceError
+from dselect.gemm.config import GemmConfig
+from dselect.gemm.device import rowwise, runner
+from dselect.gemm.product import Product
+from dselect.gemm.row_panels import needs_whole_rows
+from dselect.gemm.tuning import winners
+from dselect.opencl.workspace import usable, workspace
+
+MOST_PLANS = 1024  # Per device.
+
+
+class Plan(NamedTuple):
+    launch: Callable[[cl.CommandQueue, Product], None]
+    note: str
+
+
+def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> None:
+    """Fill `product.out`, and return when it is done."""
+    if needs_whole_rows(product):
+        rowwise.run(queue, product, partial(multiply, queue, config))
+        return
+    plans: dict[Hashable, Plan] = workspace(usable(queue)).attached.setdefault(__name__, {})
+    key = product.kind, config, winners.generation
+    if (plan := plans.get(key)) is not None:
+        try:
+            plan.launch(queue, product)
+        except (cl.Error, DeviceError, MemoryError):  # The runner knows what can be recovered from, and how.
+            plans.pop(key, None)
+        else:
+            note(plan.note)
+            return
+    if callable(launch := runner.multiply(queue, product, config)):
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        plans[key] = Plan(launch, f"ran {runner.summary(launch.config)}")

@@ -1,0 +1,143 @@
+"""Runs a call that has no policy the way that has been fastest, and starts no driver before that can pay."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dselect.backends.discovery import discover
+from dselect.core import lifecycle
+from dselect.core.backend import HOST_PROCESSOR
+from dselect.core.errors import DeviceError
+from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
+from dselect.operations.turns import Schedule, Way
+from dselect.policies.earliest_finish import EarliestFinishPolicy
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+# The seconds that a class of calls must have taken before each way is tried. A build may take a second,
+# which a call that is made once should not wait for, and which BLAS's own job takes long to earn back.
+FIRST_TURNS = {
+    Prospect.EVEN: {Way.NUMPY: 0.0, Way.POLICY: 0.001, Way.KERNEL: 30.0},
+    Prospect.LIKELY: {Way.NUMPY: 0.0, Way.KERNEL: 0.001, Way.POLICY: 0.001},
+    Prospect.CERTAIN: {Way.KERNEL: 0.0, Way.POLICY: 0.0, Way.NUMPY: 2.0},
+}
+# Discovery takes half a second, so BLAS's own jobs ask for it only once calls have taken this long in all.
+BEFORE_DISCOVERY_SECONDS = 5.0
+
+_log = logging.getLogger("dselect")
+
+
+class Devices(NamedTuple):
+    policy: EarliestFinishPolicy  # Over all of them.
+    host_queue: cl.CommandQueue | None
+    offers_numpy: bool
+    has_other_processor: bool
+
+    @classmethod
+    def of(cls, resources: dict[str, Any]) -> Devices:
+        policy = EarliestFinishPolicy(resources)
+        host = next(
+            (c.silicon for c in policy.candidates if c.backend.silicon(c.target) == HOST_PROCESSOR), None
+        )
+        on_host = [each.resource for each in policy.candidates if each.silicon == host]
+        return cls(
+            policy=policy,
+            host_queue=next(filter(is_queue, on_host), None),
+            offers_numpy=not all(map(is_queue, on_host)),
+            has_other_processor=len(on_host) < len(policy.candidates),
+        )
+
+
+_schedule = Schedule()
+_devices: Devices | None = None
+_discovering = threading.Lock()
+_forked = False  # A driver's threads do not survive a fork.
+
+
+def run(operation: Operation[CallT], call: CallT, prospect: Prospect) -> Any:
+    if _forked:
+        return operation.run_on_host(call)
+    if prospect is Prospect.REQUIRED:
+        devices = _discovered()
+        is_direct = devices is not None and not devices.has_other_processor
+        way = Way.KERNEL if is_direct and _is_offered(operation, call, prospect, Way.KERNEL) else Way.POLICY
+        return _run(way, operation, call)
+
+    turns = _schedule.turns((operation.name, prospect, operation.call_class(call)), FIRST_TURNS[prospect])
+    way = turns.way or turns.begin(partial(_is_offered, operation, call, prospect))
+    started = perf_counter()
+    try:
+        result = _run(way, operation, call)
+    except DeviceError as error:
+        if way is Way.NUMPY:
+            raise
+        _log.warning("%s runs in NumPy for now, after this fault: %s", operation.name, error)
+        turns.record_fault(way)
+        return operation.run_on_host(call)
+    turns.record(way, perf_counter() - started, call.cost)
+    return result
+
+
+def _run(way: Way, operation: Operation[CallT], call: CallT) -> Any:
+    if way is Way.NUMPY or _devices is None:
+        return operation.run_on_host(call)
+    if way is Way.KERNEL:
+        return _run_on_host_queue(_devices.host_queue, operation, call)
+    try:
+        if not lifecycle.exiting:
+            return operation.run_through(_devices.policy, call)
+    except RuntimeError:
+        if not lifecycle.exiting:  # Once the main thread has ended, no executor takes work.
+            raise
+    return operation.run_on_host(call)
+
+
+def _run_on_host_queue(queue: Any, operation: Operation[CallT], call: CallT) -> Any:
+    from dselect.opencl import queues
+
+    try:
+        return operation.run_on_queue(queues.current(queue), call)
+    except DeviceError:
+        queues.repair(queue)
+        raise
+
+
+def _is_offered(operation: Operation[CallT], call: CallT, prospect: Prospect, way: Way) -> bool:
+    if way is Way.NUMPY:
+        return _devices is None or _devices.offers_numpy
+    is_small = call.cost < SMALL_COST and prospect is not Prospect.REQUIRED
+    is_early = prospect is Prospect.EVEN and _schedule.now < BEFORE_DISCOVERY_SECONDS
+    devices = _devices if is_small or is_early else _discovered()
+    if devices is None:
+        return False
+    if way is Way.POLICY:
+        return devices.has_other_processor and not is_small and not is_early
+    return devices.host_queue is not None and not operation.device_refusal(devices.host_queue.device, call)
+
+
+def _discovered() -> Devices | None:
+    """None if the interpreter began to exit first."""
+    global _devices
+    with _discovering:
+        if _devices is None and not lifecycle.exiting:
+            try:
+                _devices = Devices.of(discover())
+            except RuntimeError:
+                if not lifecycle.exiting:
+                    raise
+    return _devices
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

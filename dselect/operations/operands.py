@@ -1,0 +1,101 @@
+"""Operands and results, wherever they lie."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dselect.core.submission import Submission
+from dselect.data import Resident, is_device_array, resident
+from dselect.fusion.views import Array
+from dselect.opencl.view import DeviceView
+from dselect.operations.memory import check_memory
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from dselect.opencl.space import OpenCLSpace
+
+
+class DeviceArrayLike(Protocol):
+    @property
+    def shape(self) -> Any: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+OperandLike = ArrayLike | Resident | DeviceArrayLike
+Operand = Array | Resident
+
+
+def as_operand(name: str, value: Any) -> Operand:
+    """A NumPy array or a resident. A device's own array is adopted where it lies."""
+    if type(value) is np.ndarray or isinstance(value, Resident):
+        return value
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} requires gradients, which the result would lack; pass {name}.detach()")
+    if is_device_array(value):
+        return resident(value)
+    if isinstance(value, Submission):
+        raise TypeError(
+            f"{name} is a Submission; pass its .result(), or give it to policy.enqueue with the task"
+        )
+    sparse = sys.modules.get("scipy.sparse")  # If nobody has imported it, this is not one of its arrays.
+    if sparse is not None and sparse.issparse(value):
+        raise TypeError(
+            f"{name} is a SciPy {type(value).__name__}, and only dense arrays are multiplied; pass "
+            f"{name}.toarray(), with a block mask (a_mask= or out_mask=) to skip its empty blocks"
+        )
+    return np.asarray(value)
+
+
+def on_host(operand: Operand) -> Array:
+    if not isinstance(operand, Resident):
+        return operand
+    host = operand.host
+    return operand.get() if host is None else host
+
+
+def for_queue(queue: cl.CommandQueue | None, operand: Operand) -> Array | DeviceView:
+    """The copy in the device's own memory if it has one, and otherwise the host's."""
+    if not isinstance(operand, Resident):
+        return operand
+    if queue is not None and (space := own_memory(queue)) is not None:
+        array = operand.copy_in(space)
+        if array is not None:
+            return DeviceView.of(queue, array)
+    return on_host(operand)
+
+
+def own_memory(queue: cl.CommandQueue) -> OpenCLSpace | None:
+    """The memory of the queue's device, unless that is the host's."""
+    from dselect.opencl.space import space_of  # Late, as it imports PyOpenCL.
+
+    space = space_of(queue)
+    return None if space.shares_host_memory else space
+
+
+def empty_result(
+    queue: cl.CommandQueue | None, shape: tuple[int, ...], dtype: np.dtype[Any], keep: bool
+) -> Array | DeviceView:
+    """An array for a kernel to fill. One to keep lies on the queue's device, if it fits there."""
+    if keep and queue is not None and (space := own_memory(queue)) is not None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if 0 < nbytes <= (space.capacity_bytes or nbytes) and space.array_refusal(dtype, nbytes) is None:
+            return DeviceView.of(queue, space.empty(shape, dtype))
+    check_memory(shape, dtype)
+    return np.empty(shape, dtype)
+
+
+def kept(result: Array | DeviceView, task: str) -> Resident:
+    """A result from `empty_result` as a resident, where it lies."""
+    if isinstance(result, np.ndarray):
+        return Resident.wrap(result)
+    space = own_memory(result.queue)
+    assert space is not None
+    return Resident.adopt(space, result.owner, f"task {task!r} on {str(space)!r}")
