@@ -46,6 +46,16 @@ def nvidia(name, major, minor, **answers):
         (nvidia("NVIDIA B200", 10, 0), "sm_100", "blackwell"),
         (nvidia("NVIDIA of the future", 14, 1), "sm_141", "blackwell"),
         (FakeDevice("NVIDIA", "NVIDIA GeForce RTX 3060 (NVK GA106)"), "sm_86", "nvidia"),
+        (FakeDevice("NVIDIA", "Quadro RTX 5000 (NVK TU104)"), "sm_75", "nvidia"),
+        (FakeDevice("NVIDIA", "Quadro RTX 4000"), "sm_75", "nvidia"),
+        (FakeDevice("NVIDIA", "NVIDIA RTX 5000 Ada Generation"), "sm_89", "nvidia"),
+        (FakeDevice("NVIDIA", "NVIDIA RTX A5000"), "sm_86", "nvidia"),
+        (FakeDevice("NVIDIA", "NVIDIA GeForce RTX 5090"), "sm_120", "blackwell"),
+        (FakeDevice("AMD", "AMD Radeon Graphics (radeonsi, gfx1103_r1, LLVM 17.0.6)"), "gfx1103", "rdna"),
+        (FakeDevice("AMD", "AMD Radeon Graphics (radeonsi, rembrandt, LLVM 17.0.6)"), "gfx1030", "rdna"),
+        (FakeDevice("AMD", "AMD Radeon RX 7900 XTX (radeonsi, navi31, LLVM 17.0.6)"), "gfx1100", "rdna"),
+        (FakeDevice("AMD", "AMD Radeon Graphics (radeonsi, renoir, LLVM 17.0.6)"), "gfx906", "cdna"),
+        (FakeDevice("AMD", "AMD FirePro W9100"), "gfx906", "cdna"),
         (FakeDevice("nouveau", "NV134"), "generic", "generic"),
         (FakeDevice(AMD, "gfx90a:sramecc+:xnack-"), "gfx90a", "cdna"),
         (FakeDevice(AMD, "gfx950:sramecc+:xnack-"), "gfx950", "cdna"),
@@ -114,9 +124,30 @@ def test_local_memory_that_is_only_pretended_is_not_used():
     assert get_best_config(GemmDesc(1024, 1024, 1024, "float32", mali)).local_bytes == 0
 
 
-def test_intels_execution_units_are_counted_in_sub_slices():
-    iris = FakeDevice("Intel(R) Corporation", "Intel(R) Iris(R) Xe Graphics", max_compute_units=96)
-    assert hardware(iris).compute_units == 6
+@pytest.mark.parametrize(
+    ("vendor", "name", "reported", "units", "local_kib"),
+    [
+        ("Intel", "Intel(R) UHD Graphics 620", 24, 3, 64),
+        ("Intel", "Intel(R) UHD Graphics 770", 32, 2, 128),
+        ("Intel", "Intel(R) Iris(R) Xe Graphics", 96, 6, 128),
+        ("Intel", "Mesa Intel(R) Xe Graphics (TGL GT2)", 6, 6, 128),
+        ("Intel", "Intel(R) Arc(TM) A770 Graphics", 512, 32, 128),
+        ("Intel", "Intel(R) Arc(TM) B580 Graphics", 160, 20, 128),
+        ("Intel", "Intel(R) Data Center GPU Max 1100", 448, 56, 128),
+        (AMD, "gfx1100", 48, 48, 128),
+        ("AMD", "AMD Radeon RX 7900 XTX (radeonsi, navi31, LLVM 17.0.6)", 96, 48, 128),
+    ],
+)
+def test_units_are_what_holds_a_work_group_whatever_the_driver_counts(
+    vendor, name, reported, units, local_kib
+):
+    limits = hardware(FakeDevice(vendor, name, max_compute_units=reported))
+    assert (limits.compute_units, limits.local_bytes_per_unit) == (units, local_kib * 1024)
+
+
+def test_another_machines_processor_does_not_get_this_ones_caches():
+    remote = FakeDevice("PoCL", "cpu", type=CPU, native_vector_width_float=8, host_unified_memory=0)
+    assert hardware(remote).l2_bytes == hardware("avx2").l2_bytes
 
 
 def test_the_real_device_is_described_by_its_own_answers(cl_device):

@@ -1,13 +1,20 @@
-"""Recognise a live OpenCL device from its driver's answers. Nothing else looks at vendors and names."""
+"""Recognise a live OpenCL device from its driver's answers. Nothing else looks at vendors and names.
+
+No real GPU has been identified: the names here come from vendors' lists and public reports.
+"""
 
 import platform
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from dselect.opencl.integers import ceil_div
 
 if TYPE_CHECKING:
     import pyopencl as cl
+
+T = TypeVar("T")
 
 # CL_DEVICE_TYPE_*, spelled out so that planning by name never imports PyOpenCL.
 _CPU, _GPU = 1 << 1, 1 << 2
@@ -18,11 +25,44 @@ _LARGE_RDNA = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 # The number in an NVIDIA product's name tells its generation where the driver does not (Mesa, clvk).
 _NVIDIA_PRODUCTS = (
-    (r"RTX 50\d0|Blackwell", 120),
-    (r"RTX 40\d0|\bAda\b|\bL40?S?\b", 89),
-    (r"RTX (30\d0|2050|A\d)", 86),
+    (r"\bG?B[23]00\b", 100),
+    (r"RTX 50[5-9]0|Blackwell", 120),
+    (r"\bG?H[12]00\b", 90),
+    (r"RTX 40[5-9]0|\bAda\b|\bL40?S?\b", 89),
+    (r"\bA(100|30)\b", 80),
+    (r"RTX (30[5-9]0|2050|A\d)|\bA(10|40)G?\b", 86),
     (r"RTX|GTX 16\d0|\bT\d", 75),
+    (r"\bG?V100\b|TITAN V", 70),
+    (r"GTX? 10\d0", 61),
 )
+
+# Mesa names many of AMD's chips by their code names.
+_AMD_CODE_NAMES = (
+    (r"navi1\d", "gfx1010"),
+    (r"navi2\d|vangogh|rembrandt|raphael|mendocino|sienna|navy_|dimgrey|beige_|yellow_", "gfx1030"),
+    (r"navi3[12]", "gfx1100"),
+    (r"navi33|phoenix", "gfx1102"),
+    (r"navi4\d", "gfx1200"),
+    (r"arcturus|mi100", "gfx908"),
+    (r"aldebaran|mi2[015]0", "gfx90a"),
+)
+
+
+class IntelCore(NamedTuple):
+    """A sub-slice or Xe-core, which is what holds a work-group."""
+
+    engines: int
+    threads_per_engine: int
+    local_kib: int
+
+
+# From Intel's oneAPI GPU optimisation guide. What matches none is taken for Xe-LP.
+_INTEL_CORES = (
+    (r"GPU Max|Arc\b.*\b(B\d\d+|1[34]0V)\b", IntelCore(8, 8, 128)),  # Xe-HPC and Xe2
+    (r"Arc\b|GPU Flex", IntelCore(16, 8, 128)),  # Xe-HPG
+    (r"\bHD Graphics|UHD Graphics P?6\d\d|Iris(?!.*Xe)|Gen9", IntelCore(8, 7, 64)),  # Up to Gen11
+)
+XE_LP = IntelCore(16, 7, 128)
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
@@ -48,11 +88,18 @@ def architecture(device: "cl.Device", known: Collection[str]) -> tuple[str, str]
     return "generic", "generic"
 
 
-def compute_units(device: "cl.Device", architecture: str) -> int:
-    """How many units hold work-groups. Intel reports execution units, of which a group spans 8 or 16."""
-    if architecture != "intel":
-        return max(1, device.max_compute_units)
-    return max(1, device.max_compute_units // (16 if device.max_compute_units >= 80 else 8))
+def compute_units(device: "cl.Device", architecture: str, family: str) -> int:
+    """How many units hold work-groups. Drivers differ in what they count."""
+    counted_per_unit = 1
+    if architecture == "intel" and "Mesa" not in device.name:
+        counted_per_unit = intel_core(device).engines
+    elif family == "rdna" and not device.name.startswith("gfx"):  # Only AMD's own drivers count in pairs.
+        counted_per_unit = 2
+    return max(1, ceil_div(device.max_compute_units, counted_per_unit))
+
+
+def intel_core(device: "cl.Device") -> IntelCore:
+    return _first_match(_INTEL_CORES, device.name) or XE_LP
 
 
 def is_host_processor(device: "cl.Device") -> bool:
@@ -93,23 +140,29 @@ def _nvidia(device: "cl.Device", known: Collection[str]) -> tuple[str, str]:
     if major:
         capability = 10 * major + (minor or 0)
     else:
-        capability = next((sm for pattern, sm in _NVIDIA_PRODUCTS if re.search(pattern, device.name)), 0)
+        capability = _first_match(_NVIDIA_PRODUCTS, device.name) or 0
     older = [sm for name in known if name.startswith("sm_") and (sm := int(name[3:])) <= capability]
     return (f"sm_{capability}", f"sm_{max(older)}") if older else ("generic", "generic")
 
 
 def _amd(device: "cl.Device", known: Collection[str]) -> tuple[str, str]:
-    # AMD's drivers name the chip, as in "gfx906:sramecc+:xnack-". Mesa and macOS name the product.
-    if chip := re.search(r"gfx(\d{1,2})[0-9a-f]{2}\b", device.name):
+    # AMD's drivers name the chip, as in "gfx906:sramecc+:xnack-". Mesa adds it to the product's name, as
+    # "gfx1103_r1" or by a code name. macOS names only the product.
+    words = f"{device.name} {_first_match(_AMD_CODE_NAMES, device.name)}"
+    if chip := re.search(r"gfx(\d{1,2})[0-9a-f]{2}(?![0-9a-f])", words):
         name, generation = chip[0], int(chip[1])
         if name in known:
             return name, name
         if generation >= 10:
             return name, "gfx1100" if name in _LARGE_RDNA else "gfx1010" if name < "gfx1030" else "gfx1030"
         return name, "gfx942" if name >= "gfx940" else "gfx906"
-    is_rdna = re.search(r"navi|(RX|Pro) W?[5679]\d{3}|Radeon [678]\d0M", device.name, re.IGNORECASE)
+    is_rdna = re.search(r"\b(RX|Pro) W?[5679]\d{3}|Radeon [678]\d0M", device.name, re.IGNORECASE)
     name = "gfx1030" if is_rdna or _optional(device, "wavefront_width_amd") == 32 else "gfx906"
     return name, name
+
+
+def _first_match(rows: Iterable[tuple[str, T]], name: str) -> T | None:
+    return next((value for pattern, value in rows if re.search(pattern, name, re.IGNORECASE)), None)
 
 
 def _optional(device: "cl.Device", attribute: str) -> Any:

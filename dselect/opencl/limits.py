@@ -126,6 +126,13 @@ def _simple_gpu(
     )
 
 
+def _intel(core: identify.IntelCore) -> Hardware:
+    """Each hardware thread has 4 KiB of registers. A group gets at most 64 KiB of the core's local memory."""
+    warps = core.engines * core.threads_per_engine
+    gpu = _simple_gpu("intel", "generic", 6, threads=256, warp=16, local_kib=64, registers=64, warps=warps)
+    return replace(gpu, local_bytes_per_unit=core.local_kib * KIB)
+
+
 def _cpu(name: str, *, vector_bits: int, registers: int, l1_kib: int, l2_kib: int) -> Hardware:
     """A core runs one work-group at a time, and its local memory is ordinary cached memory."""
     return Hardware(
@@ -183,8 +190,7 @@ KNOWN = {
         _simple_gpu("generic", "generic", 8, threads=256, warp=32, local_kib=16, registers=64, warps=32),
         # The M1's threads and local memory; the rest as for "generic".
         _simple_gpu("apple", "generic", 8, threads=256, warp=32, local_kib=32, registers=64, warps=32),
-        # A sub-slice of Iris Xe: 16 execution units of 7 hardware threads, each with 4 KiB of registers.
-        _simple_gpu("intel", "generic", 6, threads=256, warp=16, local_kib=64, registers=64, warps=112),
+        _intel(identify.XE_LP),  # Iris Xe
     )
 }
 
@@ -206,12 +212,12 @@ def hardware(name: "str | cl.Device | Hardware") -> Hardware:
 def _ask(device: "cl.Device") -> Hardware:
     """The nearest known architecture, with all that the device says of itself written over it."""
     name, nearest = identify.architecture(device, KNOWN)
-    known = KNOWN[nearest]
+    known = _intel(identify.intel_core(device)) if nearest == "intel" else KNOWN[nearest]
     x, y, z = (*device.max_work_item_sizes, 1, 1)[:3]
     live = replace(
         known,
         name=name,
-        compute_units=identify.compute_units(device, nearest),
+        compute_units=identify.compute_units(device, nearest, known.family),
         has_float64="cl_khr_fp64" in device.extensions.split(),
         has_fast_local_memory=known.has_fast_local_memory and identify.has_own_local_memory(device),
         max_threads=device.max_work_group_size,
