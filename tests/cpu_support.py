@@ -9,7 +9,7 @@ import numpy as np
 
 from dselect.gemm import GemmConfig, gemm, resident
 
-FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
+FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_axpy", "cpu_small")
 LAYOUTS = {
     "rows": lambda x: x,
     "columns": lambda x: np.ascontiguousarray(x.mT).mT,
@@ -25,6 +25,7 @@ def tiny_blocks(form, width, **changes):
         "cpu": (6, 2 * width),
         "cpu_stream": (4, 3 * width),
         "cpu_dot": (2, 4),
+        "cpu_axpy": (4, width),
         "cpu_small": (8, width),
     }[form]
     config = GemmConfig(

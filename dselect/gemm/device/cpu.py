@@ -21,7 +21,8 @@ from dselect.opencl.session import Session
 from dselect.opencl.workspace import workspace
 from dselect.operations.dtypes import is_bfloat16
 
-FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_small")
+FORMS = cpu_source.FORMS
+SIMPLE_FORMS = ("cpu_axpy", "cpu_small")  # They pack nothing, and know no masks.
 VECTOR_WIDTHS = (2, 4, 8, 16)
 MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More would only make the build slow.
 MOST_SCRATCH_BYTES = 2**31
@@ -165,7 +166,7 @@ def source(desc: GemmDesc, config: GemmConfig, fused: Fused = IDENTITY) -> str:
 
 def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
     """Any configuration runs any product, so one that was planned for another kind gives up what it must."""
-    if masked and config.kernel == "cpu_small":
+    if masked and config.kernel in SIMPLE_FORMS:
         config = replace(config, kernel="cpu")
     # Masks and gates are laid out for the product as the user wrote it.
     if config.transposed and (masked or gated or config.kernel == "cpu_small"):
@@ -174,7 +175,7 @@ def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
 
 
 def _packs_a(config: GemmConfig, types: Types, a: Array) -> bool:
-    if config.kernel == "cpu_small":
+    if config.kernel in SIMPLE_FORMS:
         return False
     scattered = a.shape[2] > 1 and a.strides[2] != a.itemsize
     return scattered or (a.itemsize == 2 and config.kernel != "cpu_dot" and not types.bfloat_dot)

@@ -53,6 +53,7 @@ class Fields(NamedTuple):
     units: int
     grain: int
     sums_are_result: int
+    stores_last: int
     pack_a: int
     b_tile: int
     mask_block: int
@@ -111,8 +112,9 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     packed_row = round_up(block_k, line) + line
     sums_row = round_up(sides * block_n, line) + line
     unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
-    sums_wait = split_k == 1 and (k > block_k or problem.transposed)
-    strip_at = 0 if problem.b_tile else sides * panel_n * packed_row
+    stores_last = split_k > 1 or problem.transposed or config.kernel == "cpu_axpy"
+    sums_wait = split_k == 1 and (k > block_k or stores_last)
+    strip_at = 0 if problem.b_tile or config.kernel == "cpu_axpy" else sides * panel_n * packed_row
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)
@@ -137,6 +139,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         units=units,
         grain=grain,
         sums_are_result=problem.sums_are_result,
+        stores_last=stores_last,
         pack_a=problem.pack_a,
         b_tile=problem.b_tile,
         mask_block=mask_block,

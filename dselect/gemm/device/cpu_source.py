@@ -14,8 +14,16 @@ from dselect.opencl.session import Session
 from dselect.opencl.source import defines, read
 from dselect.opencl.workspace import workspace
 
-_FILES = ("types", "plan", "pack", "operands", "prefetch", "tile", "store", "gemm")
-_SMALL_FILES = ("types", "plan", "store", "small")
+_COMMON_FILES = ("types", "plan", "store")
+_TILED_FILES = ("pack", "operands", "prefetch", "tile", "blocks", "gemm")
+_FORM_FILES = {
+    "cpu": _TILED_FILES,
+    "cpu_stream": _TILED_FILES,
+    "cpu_dot": _TILED_FILES,
+    "cpu_axpy": ("axpy", "gemm"),
+    "cpu_small": ("small",),
+}
+FORMS = tuple(_FORM_FILES)
 
 
 class Types(NamedTuple):
@@ -52,7 +60,7 @@ def _join(form: str, tile_m: int, tile_n: int, width: int, types: Types, epilogu
         BFLOAT_DOT=types.bfloat_dot,
         OUT_HALF=types.out_half,
     )
-    files = (kernels.read(f"cpu_{name}.cl") for name in (_SMALL_FILES if form == "cpu_small" else _FILES))
+    files = (kernels.read(f"cpu_{name}.cl") for name in _COMMON_FILES + _FORM_FILES[form])
     return "\n".join([constants, read("dselect.opencl", "vectors.cl"), epilogue, *files])
 
 

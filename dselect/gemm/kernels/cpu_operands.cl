@@ -5,14 +5,6 @@ typedef struct {
     Range pass, columns;
 } Piece;
 
-typedef struct {
-    const __global a_stored *a;
-    const __global b_stored *b;
-    Mask a_mask, out_mask;
-    __global real *scratch;  // this worker's share
-    long4 packed_piece;      // which piece of b lies there: see prepare_b
-} Operands;
-
 // Rows of a, each contiguous along k.
 typedef struct {
     const __global a_packed *first;

@@ -25,6 +25,7 @@ typedef struct {
     long grain;  // units that a worker takes at a time
 
     long sums_are_result;  // nothing is left to do to a finished sum, so it can go from register to `out`
+    long stores_last;      // a unit's sums are stored when all are finished, not strip by strip
     long pack_a;           // a cannot be read in place
     long b_tile;           // for a b that is already packed, the distance between its tiles; otherwise 0
 
@@ -76,6 +77,14 @@ INLINE bool any_live(Mask mask, Range rows, Range columns)
                 return true;
     return false;
 }
+
+typedef struct {
+    const __global a_stored *a;
+    const __global b_stored *b;
+    Mask a_mask, out_mask;
+    __global real *scratch;  // this worker's share
+    long4 packed_piece;      // which piece of b lies there: see prepare_b
+} Operands;
 
 // A block of the result, or some of its rows, or one part of its k.
 typedef struct {

@@ -99,7 +99,7 @@ INLINE void store_masked(const Plan *plan, const Result *result, Mask mask, cons
 }
 
 // Stores the sums of a transposed product, turning them round in place, a square at a time.
-OUTLINE void store_transposed(const Plan *plan, const Result *result, __global real *sums, long batch,
+INLINE void store_transposed(const Plan *plan, const Result *result, __global real *sums, long batch,
                               Range rows, Range columns EPILOGUE_PARAMS)
 {
     const long sums_row = plan->sums_row;
@@ -115,5 +115,20 @@ OUTLINE void store_transposed(const Plan *plan, const Result *result, __global r
             store(plan, result, corner, batch, take(columns.begin + j, WIDTH, columns.end),
                   take(rows.begin + i, WIDTH, rows.end) EPILOGUE_ARGS);
         }
+    }
+}
+
+// Stores a unit whose sums have all waited in scratch.
+OUTLINE void store_unit(const Plan *plan, const Result *result, Mask mask, const Unit *unit EPILOGUE_PARAMS)
+{
+    if (plan->transposed) {
+        store_transposed(plan, result, unit->sums, unit->batch, unit->rows, unit->columns EPILOGUE_ARGS);
+        return;
+    }
+    Range band;
+    ROLLED for (long top = unit->rows.begin; top < unit->rows.end; top = band.end) {
+        band = take_within_block(mask, top, size(unit->rows), unit->rows.end);
+        store_masked(plan, result, mask, unit->sums + (top - unit->rows.begin) * plan->sums_row, unit->batch,
+                     band, unit->columns EPILOGUE_ARGS);
     }
 }

@@ -141,7 +141,7 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
         }
 #endif
         ROLLED for (; k + STEP_K <= stretch.end; k += STEP_K, b += STEP_K * b_stride) {
-#if STREAM && TILE_M > 1  // a tile of one row is long enough for the processor's own prefetcher
+#if STREAM
             prefetch_l2(b + look_ahead);
 #endif
             add_step(sums, a, k, b, height, width);
