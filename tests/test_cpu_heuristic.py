@@ -55,10 +55,10 @@ def test_a_large_product_keeps_its_panel_in_half_of_l2(name):
     ("shape", "options", "form", "transposed"),
     [
         ((8000, 1, 4000), {}, "cpu_dot", False),
-        ((8000, 1, 4000), {"a_transposed": True}, "cpu_stream", True),
-        ((1, 8000, 4000), {}, "cpu_stream", False),
+        ((8000, 1, 4000), {"a_transposed": True}, "cpu_axpy", True),
+        ((1, 8000, 4000), {}, "cpu_axpy", False),
         ((1, 8000, 4000), {"b_transposed": True}, "cpu_dot", True),
-        ((32, 8000, 4000), {}, "cpu_stream", False),
+        ((32, 8000, 4000), {"b_resident": True}, "cpu", False),
         ((8000, 32, 4000), {}, "cpu", False),
         ((8, 8, 8), {"batch": 100_000}, "cpu_small", False),
         ((8, 8, 8), {}, "cpu", False),

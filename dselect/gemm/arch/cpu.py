@@ -15,11 +15,12 @@ from dselect.opencl.integers import ceil_div
 # (rows, vectors), by the number of vector registers. Sums, one row of b and one element of a must fit.
 # The first packed tile is the general one. In the dot form the second number counts columns.
 TILES: dict[int, dict[str, tuple[tuple[int, int], ...]]] = {
-    32: {"cpu": ((6, 4), (8, 3), (8, 2)), "cpu_stream": ((8, 3), (1, 16)), "cpu_dot": ((4, 4), (8, 1))},
-    16: {"cpu": ((6, 2), (4, 3)), "cpu_stream": ((6, 2), (1, 8)), "cpu_dot": ((2, 4), (8, 1))},
+    32: {"cpu": ((6, 4), (8, 3), (8, 2)), "cpu_stream": ((8, 3),), "cpu_dot": ((4, 4), (8, 1))},
+    16: {"cpu": ((6, 2), (4, 3)), "cpu_stream": ((6, 2),), "cpu_dot": ((2, 4), (8, 1))},
 }
 SMALL_TILE_ROWS = 8  # Of one vector: enough sums to hide the latency of a multiply-add.
 SMALL_BLOCK_ROWS = 256
+AXPY_ROWS = 8
 
 # Past these sizes the packed form was always the faster, so the others are not considered.
 MOST_STREAM_ROWS = 192
@@ -35,7 +36,7 @@ FRESH_RESULT_BYTES = 32 * 2**20
 # What a core does. Two multiply-adds and two loads a cycle is true of most since 2013.
 ISSUE_WIDTH = 2
 MULTIPLY_ADD_LATENCY = 4
-MEMORY_BYTES_PER_CYCLE = 10
+L3_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 10, 5
 PACKING_BYTES_PER_CYCLE = 8
 FULL_SPEED_CORES = 16  # More than about this many share the bandwidth. By reasoning: not measured.
 OVERLAP_LOSS = 0.2  # When two things go on at once, the share of the shorter that still shows.
@@ -51,7 +52,9 @@ GATED_ROW_CYCLES = 100  # To get an activation under way, on each row of a panel
 TRANSPOSE_CYCLES_PER_VECTOR = 4
 TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
-STREAM_START_BYTES = 256  # Each short row of b costs as if it were this much longer.
+ROW_START_BYTES = 1024  # Where only a part of each row of b is read, it costs as if it were this much longer.
+AXPY_CYCLES = 0.75  # For each vector of b and row of a.
+STREAM_READING_FACTOR = 2  # Its rows are too many for the processor's own prefetcher.
 STREAM_FACTOR, DOT_FACTOR = 1.08, 1.6  # Vectors that are read in place straddle cache lines.
 # A tile other than the general one is another build, which takes a second. It must be clearly better.
 SPECIAL_TILE_FACTOR, SPECIAL_TILE_CYCLES = 1.02, 10_000
@@ -80,13 +83,16 @@ class _Shape(NamedTuple):
     a_transposed: bool
     b_transposed: bool
     transposed: bool
+    a_bytes: int  # Of an element.
+    b_bytes: int
 
 
 def _shape(desc: GemmDesc, transposed: bool) -> _Shape:
+    a_bytes, b_bytes = (2 if narrow else desc.dtype.itemsize for narrow in (desc.a_bfloat16, desc.b_bfloat16))
     if not transposed:
-        return _Shape(desc.m, desc.n, desc.k, desc.a_transposed, desc.b_transposed, False)
+        return _Shape(desc.m, desc.n, desc.k, desc.a_transposed, desc.b_transposed, False, a_bytes, b_bytes)
     a_transposed = desc.n > 1 and not desc.b_transposed  # One column of b is as good as a row.
-    return _Shape(desc.n, desc.m, desc.k, a_transposed, not desc.a_transposed, True)
+    return _Shape(desc.n, desc.m, desc.k, a_transposed, not desc.a_transposed, True, b_bytes, a_bytes)
 
 
 def _lanes(desc: GemmDesc) -> int:
@@ -97,8 +103,19 @@ def _tiles(desc: GemmDesc) -> dict[str, tuple[tuple[int, int], ...]]:
     return TILES[32 if desc.hardware.max_registers >= 32 else 16]
 
 
+def _multiplies_pairs(desc: GemmDesc, form: str) -> bool:
+    """Whether to plan for `vdpbf16ps`. Where it turns out to be missing, that plan is still a fair one."""
+    return form == "cpu" and desc.a_bfloat16 and desc.b_bfloat16 and desc.hardware.vector_bits == 512
+
+
 def _packs_a(desc: GemmDesc, shape: _Shape, form: str) -> bool:
-    return shape.a_transposed or (desc.dtype.itemsize == 2 and form != "cpu_dot")
+    widens = shape.a_bytes == 2 and form != "cpu_dot" and not _multiplies_pairs(desc, form)
+    return form != "cpu_axpy" and (shape.a_transposed or widens)
+
+
+def _packed_bytes(desc: GemmDesc, shape: _Shape) -> int:
+    """Of an element of b in the packed form, which widens float16 and keeps bfloat16."""
+    return min(shape.b_bytes, desc.accumulator_bytes) if desc.dtype.itemsize > 2 else desc.accumulator_bytes
 
 
 def shares_panels(form: str, is_one_pass: bool, packs_a: bool, transposed: bool) -> bool:
@@ -136,7 +153,19 @@ def get_layout_candidates(desc: GemmDesc) -> list[Layout]:
         for tile in _suitable_tiles(desc, shape)
         for parts in _partitions(desc, shape, tile)
     )
-    return [*dict.fromkeys(layouts), *_small_layouts(desc)]
+    axpy_layouts = (layout for shape in shapes for layout in _axpy_layouts(desc, shape))
+    return [*dict.fromkeys([*layouts, *axpy_layouts]), *_small_layouts(desc)]
+
+
+def _axpy_layouts(desc: GemmDesc, shape: _Shape) -> Iterator[Layout]:
+    lanes = _lanes(desc)
+    if shape.m > AXPY_ROWS or shape.n < lanes or shape.b_transposed or desc.mask_block:
+        return
+    for parts in _partitions(desc, shape, _Tile("cpu_axpy", AXPY_ROWS, lanes)):
+        block_n = _even(_piece(shape.n, parts.n, lanes), _cached_reals(desc) // 2 // shape.m, lanes)
+        yield Layout(
+            "cpu_axpy", shape.m, block_n, shape.k, AXPY_ROWS, lanes, parts.k, block_n, shape.transposed
+        )
 
 
 def _small_layouts(desc: GemmDesc) -> Iterator[Layout]:
@@ -151,9 +180,11 @@ def _suitable_tiles(desc: GemmDesc, shape: _Shape) -> Iterator[_Tile]:
     tiles, lanes = _tiles(desc), _lanes(desc)
     packed = [_Tile("cpu", rows, vectors * lanes) for rows, vectors in tiles["cpu"]]
     # A resident b is packed for one width of tile, so that must not change with the number of rows.
-    yield from packed[:1] if desc.b_resident and shape.n >= packed[0].n else packed
+    if desc.b_resident and shape.n >= packed[0].n and not shape.transposed:
+        packed = [min(packed, key=lambda tile: _cycles_per_row(desc, tile))]
+    yield from packed
     for rows, vectors in tiles["cpu_stream"]:
-        if shape.m <= (MOST_STREAM_ROWS if rows > 1 else 1) and not shape.b_transposed:
+        if shape.m <= MOST_STREAM_ROWS and not shape.b_transposed:
             yield _Tile("cpu_stream", rows, vectors * lanes)
     for rows, columns in tiles["cpu_dot"]:
         if shape.n <= (MOST_DOT_COLUMNS if columns > 1 else 1):
@@ -172,9 +203,9 @@ def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
     padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
     for count in (least, 4 * least):
         yield _Parts(n=count)
-        if k > max(m, n) and count * padded_sums_bytes <= _scratch_bytes(desc):
+        if (k > max(m, n) or tile.form == "cpu_axpy") and count * padded_sums_bytes <= _scratch_bytes(desc):
             yield _Parts(k=count)
-        if tile.form != "cpu_stream":  # Its point is to read b from memory just once.
+        if tile.form in ("cpu", "cpu_dot"):  # The point of the others is to read b from memory just once.
             yield _Parts(m=count)
             fewer = max(factor for factor in range(1, math.isqrt(count) + 1) if count % factor == 0)
             yield _Parts(count // fewer, fewer) if m > n else _Parts(fewer, count // fewer)
@@ -185,19 +216,31 @@ def _cached_reals(desc: GemmDesc) -> int:
     return desc.hardware.l2_bytes // 2 // desc.accumulator_bytes
 
 
+def _panel_elements(desc: GemmDesc, shape: _Shape) -> int:
+    """Half of L2, or with few rows a quarter, as the next panel is then on its way for most of the time."""
+    return desc.hardware.l2_bytes // (2 if shape.m > MOST_STREAM_ROWS else 4) // _packed_bytes(desc, shape)
+
+
 def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
-    cached, width, depth = _cached_reals(desc), _piece(shape.n, parts.n, tile.n), ceil_div(shape.k, parts.k)
+    cached = _panel_elements(desc, shape)
+    width, depth = _piece(shape.n, parts.n, tile.n), ceil_div(shape.k, parts.k)
     if tile.form == "cpu_stream":
         # Rows that lie a large power of two apart share cache sets, and few of them fit.
         l2_bytes = desc.hardware.l2_bytes
-        rows_that_fit = l2_bytes // math.gcd(shape.n * desc.dtype.itemsize, l2_bytes)
-        wanted = 64 if tile.m == 1 else min(128, max(32, rows_that_fit))
+        rows_that_fit = l2_bytes // math.gcd(shape.n * shape.b_bytes, l2_bytes)
+        wanted = min(128, max(32, rows_that_fit))
     elif tile.form == "cpu_dot":
-        wanted = cached // 2 // width
+        wanted = _cached_reals(desc) // 2 // width
     elif desc.mask_block:  # Dead blocks shorten a pass, and a narrow panel is more often dead altogether.
         wanted = DEEP_PASS
+    elif shape.m <= MOST_STREAM_ROWS and not (desc.b_resident or shape.b_transposed):
+        wanted = max(2 * shape.m, 64, cached // width)  # Packing dominates, and is quicker with long rows.
+    elif desc.b_resident:
+        wanted = cached // tile.n if shape.m <= MOST_STREAM_ROWS else cached // 2 // tile.n
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
-        wanted = min(max(math.isqrt(2 * cached), cached // width), DEEP_PASS)
+        wanted = max(math.isqrt(2 * cached), cached // width)
+    if tile.form == "cpu":
+        wanted = min(wanted, DEEP_PASS)
     if depth <= min(1.5 * wanted, DEEP_PASS):  # After a single pass, no sums have to wait.
         return depth
     return _even(depth, wanted, desc.mask_block if 16 < desc.mask_block <= wanted else 16)
@@ -206,7 +249,7 @@ def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
 def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout:
     """Blocks for a product in so many parts, cut further while a part needs too much scratch."""
     cores, streaming = desc.hardware.compute_units, tile.form == "cpu_stream"
-    block_k, cached = _block_k(desc, shape, tile, parts), _cached_reals(desc)
+    block_k, cached = _block_k(desc, shape, tile, parts), _panel_elements(desc, shape)
     step_m = desc.mask_block if tile.m < desc.mask_block <= shape.m // max(parts.m, 4) else tile.m
     step_n = tile.n * (1 + desc.gated)
     # Cut where a mask's blocks end, a panel is more often dead altogether.
@@ -214,7 +257,9 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
     if 0 < desc.mask_block <= widest and desc.mask_block % tile.n == 0:
         step_n = desc.mask_block * (1 + desc.gated)
 
-    room = cached if streaming else max(cached, _scratch_bytes(desc) // cores // desc.accumulator_bytes)
+    room = max(
+        _cached_reals(desc), 0 if streaming else _scratch_bytes(desc) // cores // desc.accumulator_bytes
+    )
     sums_wait = ceil_div(shape.k, parts.k) > block_k or shape.transposed
     packed_a = block_k if _packs_a(desc, shape, tile.form) else 0
 
@@ -256,20 +301,31 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     per_register = 1 if dot else _lanes(desc)
     height, width = layout.tile_m, layout.tile_n // per_register
     band = min(rows, desc.mask_block or rows)  # A strip stops at the edge of a mask's block.
-    tall, short = _tile_count(band, height, 0 if dot else height // 2)
+    tall, short = _tile_count(band, height, 0 if dot else 2 * height // 3)
     wide, narrow = _tile_count(columns, layout.tile_n, width // 2 * per_register)
     step = (
         tall * wide * _step_cycles(height, width)
-        + short * wide * _step_cycles(height // 2, width)
+        + short * wide * _step_cycles(2 * height // 3, width)
         + (tall + short) * narrow * _step_cycles(height, width // 2)
     )
     # A dot tile ends by adding up the lanes of each sum.
     call = TILE_CYCLES + height * width * (4 if dot else 1.5)
     calls = (tall + short) * (wide + narrow) * ceil_div(depth, layout.block_k)
     steps = DOT_FACTOR * ceil_div(depth, _lanes(desc)) if dot else depth
+    steps /= 1 + _multiplies_pairs(desc, layout.kernel)
     # A tile that is wider than a mask's blocks must be computed if any of them is live.
     live = LIVE_SHARE * math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
     return (step * steps + call * calls) * rows / band * live
+
+
+def _cycles_per_row(desc: GemmDesc, tile: _Tile) -> float:
+    layout, rows = Layout(tile.form, 1, 1, DEEP_PASS, tile.m, tile.n), 24 * tile.m
+    return _multiply_cycles(desc, layout, rows, desc.n, desc.k) / rows * _tile_factor(desc, layout)
+
+
+def _tile_factor(desc: GemmDesc, layout: Layout) -> float:
+    is_general = (layout.kernel, layout.tile_m) == ("cpu", _tiles(desc)["cpu"][0][0])
+    return 1 if is_general else SPECIAL_TILE_FACTOR
 
 
 def _small_cycles(desc: GemmDesc, layout: Layout) -> float:
@@ -288,23 +344,39 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     depth = ceil_div(shape.k, layout.split_k)
     item_bytes, cores = desc.dtype.itemsize, desc.hardware.compute_units
     crowding = max(1, cores / FULL_SPEED_CORES)
+    packs_a, is_prepacked = (
+        _packs_a(desc, shape, form),
+        form == "cpu" and desc.b_resident and not shape.transposed,
+    )
 
-    def packing_cycles(elements: int, turned: bool) -> float:
-        per_element = (item_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE * crowding
+    def packing_cycles(elements: int, element_bytes: int, turned: bool) -> float:
+        per_element = (element_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE * crowding
         return elements * (per_element + turned * TRANSPOSE_CYCLES_PER_VECTOR / _lanes(desc))
 
-    multiplying = _multiply_cycles(desc, layout, rows, columns, depth)
-    packing = packing_cycles(rows * depth, shape.a_transposed) if _packs_a(desc, shape, form) else 0.0
-    if form == "cpu_stream":
-        reading = (columns * item_bytes + STREAM_START_BYTES) * depth / MEMORY_BYTES_PER_CYCLE
-        multiplying *= STREAM_FACTOR
+    packing = packing_cycles(rows * depth, shape.a_bytes, shape.a_transposed) if packs_a else 0.0
+    b_width = columns if form != "cpu" else min(columns, layout.panel_n)
+    read_bytes = columns * depth * (shape.b_bytes + (b_width < shape.n) * ROW_START_BYTES / b_width)
+    if form == "cpu_axpy":
+        multiplying = depth * ceil_div(columns, layout.tile_n) * (rows + 1) * AXPY_CYCLES + depth * rows
     else:
-        reading = rows * depth * item_bytes * ceil_div(columns, layout.panel_n) / MEMORY_BYTES_PER_CYCLE
-        reading *= LIVE_SHARE if desc.mask_block else 1
-        if form == "cpu" and desc.b_resident and not layout.transposed:
-            packing += packing_cycles(columns * depth, turned=False) / 2
+        multiplying = _multiply_cycles(desc, layout, rows, columns, depth)
+    if form == "cpu_stream":
+        multiplying *= STREAM_FACTOR
+        read_bytes *= STREAM_READING_FACTOR
+    elif form != "cpu_axpy":
+        a_bytes = rows * depth * shape.a_bytes * ceil_div(columns, layout.panel_n)
+        if is_prepacked:
+            read_bytes = columns * depth * _packed_bytes(desc, shape)
+        elif form == "cpu" and not shape.b_transposed:  # It is prefetched, and packed from the cache.
+            packing += packing_cycles(columns * depth, shape.b_bytes, turned=False) / 2
         else:
-            packing += packing_cycles(columns * depth, shape.b_transposed != (form == "cpu_dot"))
+            turned = shape.b_transposed != (form == "cpu_dot")
+            packing, read_bytes = packing + packing_cycles(columns * depth, shape.b_bytes, turned), 0
+        read_bytes += a_bytes * (LIVE_SHARE if desc.mask_block else 1)
+    operand_bytes = desc.batch * shape.k * (shape.m * shape.a_bytes + shape.n * shape.b_bytes)
+    reading = read_bytes / (
+        L3_BYTES_PER_CYCLE if operand_bytes < desc.hardware.l3_bytes else MEMORY_BYTES_PER_CYCLE
+    )
     if desc.gated:
         multiplying += rows * ceil_div(columns, layout.panel_n) * GATED_ROW_CYCLES
     if layout.transposed:
@@ -320,12 +392,15 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     # Blocks at the edges are smaller, and the cores that draw them get on to the next sooner.
     filled = desc.batch * layout.split_k * shape.m * shape.n / (rows * columns)
     cycles = unit * max(1, waves - (units - filled) / cores)
-    if cores > 1:
+    is_cut_short = shares_panels(form, shape.k <= layout.block_k, packs_a, layout.transposed)
+    if is_cut_short and rows > MOST_STREAM_ROWS and units >= cores:  # The cores end together.
+        cycles = unit * filled / cores + packing / ceil_div(columns, layout.panel_n)
+    elif cores > 1:
         cycles *= 1 + (UNEVEN_MASKS if desc.mask_block else UNEVEN_CORES) / waves
     if layout.split_k > 1:
         cycles += LAUNCH_CYCLES + layout.split_k * rows * columns / 4
-    if (form, layout.tile_m) != ("cpu", _tiles(desc)["cpu"][0][0]):
-        cycles = cycles * SPECIAL_TILE_FACTOR + SPECIAL_TILE_CYCLES
+    if (factor := _tile_factor(desc, layout)) > 1:
+        cycles = cycles * factor + SPECIAL_TILE_CYCLES
     _, bound = max((multiplying, "multiply-adds"), (reading, "memory traffic"), (packing, "packing"))
     return LayoutInfo(layout, cycles, waves, ((units - 1) % cores + 1) / cores, bound)
 
@@ -338,8 +413,7 @@ def compare(a: LayoutInfo, b: LayoutInfo) -> bool:
 def get_storage_config(desc: GemmDesc, layout: Layout) -> StorageConfig:
     lanes = layout.tile_n if layout.kernel == "cpu_small" else _lanes(desc)
     width = layout.tile_n if layout.kernel == "cpu_dot" else layout.tile_n // lanes
-    row_of_b = width if layout.tile_m > 1 else 1  # A single row uses each vector of b just once.
-    return StorageConfig(vector_width=lanes, registers=layout.tile_m * width + row_of_b + 1)
+    return StorageConfig(vector_width=lanes, registers=(layout.tile_m + 1) * width + 1)
 
 
 def get_pipeline_config(desc: GemmDesc, layout: Layout, storage: StorageConfig) -> PipelineConfig:

@@ -1,7 +1,7 @@
 """Launches the CPU kernel. kernels/cpu_gemm.cl says how it works."""
 
 import struct
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,6 @@ class Launch:
     turns_result: bool  # A transposed result that is a vector lies the same way in memory either way.
     a_packing: Packing | None  # For a resident that is packed ahead.
     b_packing: Packing | None
-    views: list[Any] = field(default_factory=list)
 
     def __call__(self, queue: cl.CommandQueue, product: Product) -> None:
         """Fill `product.out`, and return when it is done."""
@@ -118,13 +117,6 @@ def prepare(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Lau
     return Launch(config, program, make_plan(problem, config), real, turns_result, a_packing, b_packing)
 
 
-def run(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
-    launch = prepare(queue, product, config)
-    launch(queue, product)
-    launch.views.extend((x.shape, x.strides) for x in (product.a, product.b, product.out))
-    return launch
-
-
 def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
     """Raise ValueError, naming the limit, if `config` cannot run this product."""
     if (config.threads_m, config.threads_n) != (1, 1):
@@ -160,7 +152,7 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
 
 def source(desc: GemmDesc, config: GemmConfig, fused: Fused = IDENTITY) -> str:
     """OpenCL C that is ready to compile."""
-    types = Types(desc.dtype.itemsize, False, False, desc.dtype.itemsize == 2)
+    types = Types(desc.dtype.itemsize, desc.a_bfloat16, desc.b_bfloat16, desc.dtype.itemsize == 2)
     return cpu_source.program(_fitted(config, bool(desc.mask_block), fused.gated), types, fused.source)
 
 
