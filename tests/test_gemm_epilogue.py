@@ -7,27 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
+from fusion_support import M, N, assert_close, sample, with_special_values
 
 import dselect as ds
-from dselect.fusion import NotFusable, trace
 from dselect.gemm import gemm, matmul
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
-
-M, N = 6, 40
-SPECIAL = [np.nan, np.inf, -np.inf, 0, 1, -1, 1e-7, 12, -20, 89, -104, 700, 6e4]
-
-
-def sample(shape, dtype="f4", seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-
-
-def with_special_values(dtype, seed=0):
-    z = sample((M, N), dtype, seed)
-    z.flat[np.random.default_rng(seed).permutation(z.size)[: 4 * len(SPECIAL)]] = 4 * SPECIAL
-    return z
 
 
 @pytest.fixture(params=["executor", pytest.param("queue", marks=pytest.mark.opencl)])
@@ -44,161 +29,28 @@ def submit_on(policy, z, epilogue, **options):
     return policy.submit(gemm, a, b, beta=1, c=z, epilogue=epilogue, **options)
 
 
-def assert_close(result, expected, ulps=4):
-    limits = np.finfo(expected.dtype)
-    np.testing.assert_allclose(result, expected, ulps * limits.eps, limits.smallest_normal, strict=True)
-
-
-# ---- The tracer, against NumPy ----
-
-UNARY = [
-    *(np.negative, np.abs, np.sqrt, np.exp, np.tanh, np.square, np.isnan, np.logical_not, np.sin),
-    lambda x: x**2,
-    lambda x: x**0.5,
-    lambda x: 2**x,
-    lambda x: ~(x > 0),
-    lambda x: x.astype(np.float32),
-    lambda x: x.astype(np.float16),
-    lambda x: x.astype(bool),
-    lambda x: x.clip(-1, 1),
-    lambda x: x[..., : N // 2],
-    lambda x: x[:, N // 2 :],
-    lambda x: x[::-1],
-    lambda x: np.split(x, 2, axis=-1)[1],
-    lambda x: x - x.max(),
-    lambda x: np.full_like(x, 0.1),
-]
-BINARY = [
-    *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum, np.fmax, np.less, np.equal),
-    *(np.logical_and, np.bitwise_or, np.power),
-    lambda x, y: np.multiply(y, x),
-    lambda x, y: np.where(x > y, x, y),
-    lambda x, y: np.where(y, x, 0),
-    lambda x, y: np.clip(x, y, 2),
-    lambda x, y: x.__iadd__(y),
-    lambda x, y: np.maximum(x, y, out=x),
-]
-
-
-def expressions(dtype):
-    shapes = st.sampled_from([(N,), (M, 1), (M, N), (1, 1), (), (N // 2,), (2, M, N)])
-    arrays = st.builds(sample, shapes, st.sampled_from([dtype] * 6 + ["?", "i1", "f2", "f8", ">f4"]))
-    numbers = st.sampled_from([0, 2, -1, True, 0.1, 1e30, np.nan, -np.inf, np.float32(3), np.float64(0.5)])
-    constants = (arrays | numbers).map(lambda value: lambda z: value)
-    return st.recursive(
-        st.just(lambda z: z),
-        lambda inner: (
-            st.builds(lambda f, x: lambda z: f(x(z)), st.sampled_from(UNARY), inner)
-            | st.builds(
-                lambda f, x, y: lambda z: f(x(z), y(z)), st.sampled_from(BINARY), inner, inner | constants
-            )
-        ),
-        max_leaves=6,
-    )
-
-
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-def test_whatever_the_tracer_accepts_computes_what_numpy_does(dtype):
-    accepted = []
-
-    @settings(max_examples=300)
-    @given(expressions(dtype))
-    def check(epilogue):
-        z = with_special_values(dtype)
-        try:
-            fused = trace(epilogue, z.shape, z.dtype)
-        except NotFusable:
-            return
-        accepted.append(fused)
-        assert_close(fused(z.copy()), epilogue(z))
-
-    check()
-    assert len(accepted) > 50
-
-
-def in_place_relu(z):
-    z += 1
-    z[z < 0] = 0
-    return z
-
-
-def reuses_its_scratch_array(z):
-    scratch = np.ones(N, z.dtype)
-    first = z * scratch
-    scratch *= 5
-    return first + scratch
-
-
-@pytest.mark.parametrize(
-    "epilogue",
-    [
-        in_place_relu,
-        reuses_its_scratch_array,
-        np.tanh,
-        lambda z: z / z.shape[-1] ** 0.5,
-        lambda z: 0.5 * z * (1 + np.tanh(0.7978845608 * (z + 0.044715 * z**3))),
-        lambda z: np.where(np.tri(M, N, dtype=bool), z, -np.inf),
-        lambda z: np.multiply(*np.hsplit(z + np.arange(N, dtype="i1"), 2)),
-        lambda z: np.clip(z, a_min=0, a_max=None),
-        lambda z: np.maximum(z, np.zeros_like(z)) / z.size,
-        lambda z: z * 2 if isinstance(z, np.ndarray) else z,
-    ],
-)
-def test_everyday_spellings_are_fused(epilogue):
-    z = sample((M, N))
-    assert_close(trace(epilogue, z.shape, z.dtype)(z.copy()), epilogue(z))
-
-
-def test_the_source_depends_on_the_structure_alone():
-    def source(scale, bias):
-        return trace(lambda z: z * scale + bias, (M, bias.size), np.dtype("f4")).source
-
-    assert source(2.0, sample(8)) == source(-7, sample(9)[::-1])
-
-
 # ---- Fused, on every kind of resource ----
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-def test_each_operation_follows_numpy_through_nan_and_infinity(policy, dtype):
+def test_captured_arrays_of_each_layout_meet_nan_and_infinity_as_in_numpy(policy, dtype):
     z, other = with_special_values(dtype), with_special_values(dtype, seed=1)
     per_row, keep = sample((M, 1), dtype), sample((N, M)).T > 0
 
-    def results(z):
-        y = np.where(keep, other, z)
-        bounded = [np.maximum(z, y), np.minimum(z, y), np.fmax(z, y), np.fmin(z, y), z.clip(-1, per_row)]
-        tests = [z < y, (z <= y) ^ np.isinf(y), (z == y) | np.isnan(z), (z != y) & ~np.isfinite(y), z >= y]
-        arithmetic = [z + y, z - y, z * y, z / y, -z, abs(z), z**2, z**3, z**-1]
-        return [*bounded, *arithmetic, np.sqrt(z), np.exp(z), np.tanh(z), *(t.astype(dtype) for t in tests)]
+    def epilogue(z):
+        return np.where(keep, np.maximum(z, other), np.power(z, 0.5) * per_row)
 
-    def chosen_result(z):  # one kernel, with the choice as its arguments
-        result = z
-        for index, each in enumerate(results(z)):
-            result = np.where(index == choice, each, result)
-        return result
-
-    for choice, expected in enumerate(results(z)):
-        submission = submit_on(policy, z, chosen_result)
-        assert_close(submission.result(), expected)
-        assert "was fused" in submission.explain(), choice
+    submission = submit_on(policy, z, epilogue)
+    assert_close(submission.result(), epilogue(z))
+    assert "was fused" in submission.explain()
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=4)  # a build each
-@given(st.lists(expressions("f4"), min_size=12, max_size=12))
-def test_random_expressions_give_the_same_in_a_kernel(queue, candidates):
-    z = sample((M, N))
-    a, b = np.zeros((M, 1), "f4"), np.zeros((1, N), "f4")
-    epilogue = max(candidates, key=lambda each: fused_steps(each, z))
-    assume(fused_steps(epilogue, z))
-    result = gemm.run(queue, a, b, beta=1, c=z, epilogue=epilogue)
-    np.testing.assert_allclose(result, epilogue(z), rtol=1e-4, atol=1e-5, strict=True)
-
-
-def fused_steps(epilogue, z):
-    try:
-        return len(trace(epilogue, z.shape, z.dtype).steps)
-    except NotFusable:
-        return 0
+@pytest.mark.parametrize(("dtype", "cast"), [("f4", "f2"), ("f8", "f2"), ("f2", "f4")])
+def test_a_final_cast_is_fused(policy, dtype, cast):
+    z = with_special_values(dtype)
+    submission = submit_on(policy, z, lambda z: (z * 2).astype(cast))
+    np.testing.assert_array_equal(submission.result(), (z * 2).astype(cast), strict=True)
+    assert "was fused" in submission.explain()
 
 
 def swiglu(scale, bias):
@@ -264,7 +116,7 @@ def writes_through_a_view(z):
     [
         (np.arctan, "arctan"),
         (lambda z: 2**z, "power"),
-        (lambda z: z / z.sum(axis=-1, keepdims=True), ".sum"),
+        (lambda z: z / z.sum(axis=0), "last axis"),
         (lambda z: np.sort(z)[:, :3], "sort"),
         (lambda z: z + np.ones(N), "float64"),
         (lambda z: z > 0, "bool"),

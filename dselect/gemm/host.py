@@ -11,10 +11,11 @@ import numpy as np
 
 from dselect.fusion import Fused
 from dselect.fusion.operations import is_floating
+from dselect.fusion.views import Array, broadcast, compact, conform
 from dselect.gemm.product import ALL, Product
 from dselect.gemm.row_panels import cuts, row_panels
-from dselect.gemm.views import Array, Mask, broadcast, compact, conform, zero_dead_blocks
 from dselect.operations.dtypes import FLOAT32
+from dselect.operations.masks import Mask, zero_dead_blocks
 
 # A fused function runs on this many elements at a time, so that its temporaries stay in a core's L2 cache.
 CHUNK_ELEMENTS = 1 << 16

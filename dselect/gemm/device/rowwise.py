@@ -17,6 +17,7 @@ from dselect.gemm.product import ALL, Product
 from dselect.gemm.row_panels import follows_kernel, row_panels
 from dselect.opencl.session import Session
 from dselect.opencl.view import DeviceView
+from dselect.opencl.workspace import workspace
 from dselect.operations.dtypes import FLOAT32, is_bfloat16
 
 # The usual size of a panel. On a CPU it stays in cache; on a GPU it must fill the device. The second is
@@ -28,37 +29,38 @@ Multiply = Callable[[Product], object]
 
 
 def run(queue: cl.CommandQueue, product: Product, multiply: Multiply) -> None:
-    """Fill `product.out`. `multiply` gets products that have neither a prologue nor a reducing epilogue."""
+    """Fill `product.out`. `multiply` gets products that a GEMM kernel can do alone."""
+    space, prologue, epilogue = workspace(queue), product.prologue, product.epilogue
+    # A norm or a softmax needs no panel: the product can go to `out`, and be overwritten there.
+    is_out_on_device = space.works_in_host_memory or isinstance(product.out, DeviceView)
+    out_holds_product = is_out_on_device and (product.out.dtype, product.n_out) == (product.dtype, product.n)
+    needs_z = epilogue is not None and follows_kernel(epilogue) and not out_holds_product
+    columns = (product.k if prologue else 0) + (product.n if needs_z else 0)
+    if not columns and product.out.nbytes < space.largest_buffer_bytes:
+        _run_panel(queue, product, None, None, multiply)
+        return
+
     with Session(queue) as session:
-        in_host_memory = session.workspace.works_in_host_memory
-        dtype = FLOAT32 if is_bfloat16(product.b.dtype) else product.b.dtype
-        prologue, epilogue, out = product.prologue, product.epilogue, product.out
-        # A norm or a softmax needs no panel: the product can go to `out`, and be overwritten there.
-        out_holds_product = (out.dtype, product.n_out) == (dtype, product.n) and (
-            in_host_memory or isinstance(out, DeviceView)
-        )
-        needs_z = epilogue is not None and follows_kernel(epilogue) and not out_holds_product
-        columns = (product.k if prologue else 0) + (product.n if needs_z else 0)
-        if not columns:
-            _run_panel(queue, product, None, None, multiply)
-            return
-
-        def scratch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-            if in_host_memory:
-                return np.empty(shape, dtype)
-            return DeviceView.dense(queue, session.scratch(math.prod(shape) * dtype.itemsize), shape, dtype)
-
         a = z = None
-        usual_elements = CPU_PANEL_ELEMENTS if session.workspace.hardware.vector_bits else GPU_PANEL_ELEMENTS
-        for batches, rows in row_panels(product, columns, usual_elements):
+        usual_elements = CPU_PANEL_ELEMENTS if space.hardware.vector_bits else GPU_PANEL_ELEMENTS
+        for batches, rows in row_panels(product, columns or product.n, usual_elements):
             panel = product.panel(rows, ALL, batches)
             batch, m = panel.batch, panel.m
             if prologue and a is None:  # no later panel is larger
-                a = scratch((batch, m, panel.k), prologue.dtype if is_bfloat16(prologue.dtype) else dtype)
+                stays_bfloat16 = is_bfloat16(prologue.dtype) and product.dtype == FLOAT32
+                a = _scratch(
+                    session, (batch, m, panel.k), prologue.dtype if stays_bfloat16 else product.dtype
+                )
             if needs_z and z is None:
-                z = scratch((batch, m, panel.n), dtype)
+                z = _scratch(session, (batch, m, panel.n), product.dtype)
             a_part, z_part = (None if each is None else each[:batch, :m] for each in (a, z))
             _run_panel(queue, panel, a_part, z_part, multiply)
+
+
+def _scratch(session: Session, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    if session.workspace.works_in_host_memory:
+        return np.empty(shape, dtype)
+    return DeviceView.dense(session.queue, session.scratch(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
 def _run_panel(queue: cl.CommandQueue, panel: Product, a: Any, z: Any, multiply: Multiply) -> None:
