@@ -28,6 +28,7 @@ MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
 
 DEEP_PASS = 1024  # Products summed in a row. Rounding error grows with its root, so passes stop about here.
+DEEP_MASKED_PASS = 2048
 MOST_SCRATCH_BYTES_PER_CORE = 16 * 2**20  # A larger unit would save about 1%, in packing.
 MOST_SCRATCH_BYTES = 192 * 2**20
 # The C library maps a result this large afresh. Cores that share its rows then each zero the same huge pages.
@@ -199,7 +200,7 @@ def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
         yield _Parts()
         return
     if desc.mask_block:  # Units of one panel even out the work, and keep their waiting sums in cache.
-        yield _Parts(n=ceil_div(n * min(k, DEEP_PASS), _cached_reals(desc)))
+        yield _Parts(n=ceil_div(n * min(k, DEEP_MASKED_PASS), _cached_reals(desc)))
     padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
     for count in (least, 4 * least):
         yield _Parts(n=count)
@@ -232,16 +233,17 @@ def _block_k(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> int:
     elif tile.form == "cpu_dot":
         wanted = _cached_reals(desc) // 2 // width
     elif desc.mask_block:  # Dead blocks shorten a pass, and a narrow panel is more often dead altogether.
-        wanted = DEEP_PASS
+        wanted = cached // (tile.n if desc.mask_block >= 64 else 4 * tile.n)  # Short runs of a need reuse.
     elif shape.m <= MOST_STREAM_ROWS and not (desc.b_resident or shape.b_transposed):
         wanted = max(2 * shape.m, 64, cached // width)  # Packing dominates, and is quicker with long rows.
     elif desc.b_resident:
         wanted = cached // tile.n if shape.m <= MOST_STREAM_ROWS else cached // 2 // tile.n
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
         wanted = max(math.isqrt(2 * cached), cached // width)
+    deepest = DEEP_MASKED_PASS if desc.mask_block else DEEP_PASS
     if tile.form == "cpu":
-        wanted = min(wanted, DEEP_PASS)
-    if depth <= min(1.5 * wanted, DEEP_PASS):  # After a single pass, no sums have to wait.
+        wanted = min(wanted, deepest)
+    if depth <= min(1.5 * wanted, deepest):  # After a single pass, no sums have to wait.
         return depth
     return _even(depth, wanted, desc.mask_block if 16 < desc.mask_block <= wanted else 16)
 
@@ -313,8 +315,9 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     calls = (tall + short) * (wide + narrow) * ceil_div(depth, layout.block_k)
     steps = DOT_FACTOR * ceil_div(depth, _lanes(desc)) if dot else depth
     steps /= 1 + _multiplies_pairs(desc, layout.kernel)
-    # A tile that is wider than a mask's blocks must be computed if any of them is live.
-    live = LIVE_SHARE * math.sqrt(max(1, layout.tile_n / desc.mask_block)) if desc.mask_block else 1
+    live = 1.0
+    if block := desc.mask_block:  # A tile is computed if any of the blocks that it touches is live.
+        live = LIVE_SHARE * math.sqrt(1 + (layout.tile_n - math.gcd(layout.tile_n, block)) / block)
     return (step * steps + call * calls) * rows / band * live
 
 

@@ -75,12 +75,19 @@ OUTLINE void store(const Plan *plan, const Result *result, const __global real *
     store_rows(plan, result, sums, batch, rows, columns EPILOGUE_ARGS);
 }
 
+// Whole cache lines of zeros go straight to memory. An ordinary store would first read each one.
 OUTLINE void store_zeros(const Plan *plan, const Result *result, long batch, Range rows, Range columns)
 {
     ROLLED for (long row = rows.begin; row < rows.end; row++) {
-        __global out_stored *out = row_of_out(plan, result, batch, row);
-        ROLLED for (long column = columns.begin; column < columns.end; column += WIDTH)
-            store_some((vec)0, out + column, columns.end - column);
+        __global out_stored *out = row_of_out(plan, result, batch, row) + columns.begin;
+        const long before_line = -(size_t)out % LINE_BYTES / sizeof(out_stored);
+        long j = 0;
+        ROLLED for (; j < min(before_line, size(columns)); j += WIDTH)
+            store_some((vec)0, out + j, min(before_line, size(columns)) - j);
+        ROLLED for (j = before_line; j + LINE(out_stored) <= size(columns); j += LINE(out_stored))
+            __builtin_nontemporal_store((uint16)0, (__global uint16 *)(out + j));
+        ROLLED for (; j < size(columns); j += WIDTH)
+            store_some((vec)0, out + j, size(columns) - j);
     }
 }
 
