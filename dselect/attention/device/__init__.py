@@ -1,0 +1,1 @@
+"""Attention on an OpenCL device."""

@@ -1,0 +1,62 @@
+"""The check that each attention program passes before it serves a user."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from dselect.attention.device.launch import launch
+from dselect.attention.device.source import NO_SCORE, FusedScore
+from dselect.attention.heuristic import GpuTiles, Tiles
+from dselect.attention.problem import Problem
+from dselect.fusion.views import Array
+from dselect.opencl import checks
+
+HEADS = 2
+SCALE = 1 / 16  # Keeps the scores exact, and of order 1, so that every key counts.
+ULPS = 256  # Allowed to a weight, for each unit of its score. A dropped or repeated key is far beyond that.
+
+
+def check(
+    queue: cl.CommandQueue, tiles: Tiles, dtypes: tuple[np.dtype[Any], ...], score: FusedScore, source: str
+) -> None:
+    """Ragged tiles and several steps of every loop: dense, in wide blocks, and causal in narrow ones."""
+    queries, keys = tiles.block_queries + tiles.least_band_rows // 2 + 3, 2 * tiles.block_keys + 11
+    depth, value_depth = 21, 23
+    if isinstance(tiles, GpuTiles):
+        depth = tiles.query_depth - 3 if tiles.query_depth > tiles.step else 2 * tiles.step + 5
+        value_depth = tiles.block_values - 1
+    shapes = (queries, depth), (keys, depth), (keys, value_depth)
+    q, k, v = (checks.small_integers((HEADS, *shapes[i]), dtypes[i], seed=i) for i in range(3))
+
+    scores = SCALE * q.astype(np.float64) @ k.astype(np.float64).mT
+    if score is not NO_SCORE:
+        traced = scores.mT if score.is_transposed else scores
+        score = score._replace(fused=score.fused.sample(traced.shape))
+        with np.errstate(all="ignore"):
+            traced = score.fused(traced.astype(np.promote_types(dtypes[-1], np.float32)))
+        scores = (traced.mT if score.is_transposed else traced).astype(np.float64)
+
+    rows, columns = np.ogrid[:queries, :keys]
+    for block, causal in (0, False), (tiles.block_queries, False), (3, True):
+        visible, mask = (columns <= rows) | (not causal), None
+        if block:
+            mask = (rows[::block] + columns[:, ::block]) // block % 3 != 1
+            visible &= mask[rows // block, columns // block]
+        out = np.full((HEADS, queries, value_depth), np.nan, dtypes[-1])
+        launch(queue, Problem(q, k, v, out, SCALE, causal, mask, block or 1, None), tiles, score, source)
+        _expect(out, np.where(visible, scores, -np.inf), v.astype(np.float64))
+
+
+def _expect(out: Array, scores: Array, values: Array) -> None:
+    with np.errstate(all="ignore"):
+        greatest = np.maximum(scores.max(axis=-1, keepdims=True), np.finfo(np.float64).min)
+        weights = np.exp(scores - greatest)
+        totals = weights.sum(axis=-1, keepdims=True)
+        answer = np.where(totals == 0, 0, weights @ values / totals)
+        # A score function may give huge scores, whose weights are only as good as their last bits.
+        size = 1 + np.where(np.isfinite(greatest) & (totals > 0), abs(greatest), 0)
+        tolerance = ULPS * np.finfo(np.promote_types(out.dtype, np.float32)).eps * size
+    checks.expect(out, answer, tolerance + 2 * np.finfo(out.dtype).eps)

@@ -1,0 +1,237 @@
+// Attention on a GPU: a work-group takes one tile of queries, and BLOCK_VALUES columns of their output.
+//
+// It goes through the live keys BLOCK_KEYS at a time. Each query keeps its greatest score so far and the sum
+// of its weights, and when the greatest grows, what has been summed is scaled down to match.
+//
+// Both products have one form. Their left side, the queries or the weights, lies in local memory by rows.
+// Their right side, k transposed or v, passes through `stage`, STEP rows at a time. A thread has TILE_QUERIES
+// rows of the sums, and shares each row with LANES - 1 others.
+//
+// No struct is copied, as Mesa's compiler loses writes to one that is.
+//
+// Defined by the launcher, besides what problem.cl needs:
+//   BLOCK_QUERIES, BLOCK_KEYS, BLOCK_VALUES, STEP, TILE_QUERIES, LANES
+//   QUERY_DEPTH  columns of q in local memory. If that is not all of them, it is STEP, and they are reloaded.
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+
+typedef ep_real real;
+
+#define THREADS (BLOCK_QUERIES / TILE_QUERIES * LANES)
+#define TILE_KEYS (BLOCK_KEYS / LANES)
+#define TILE_VALUES (BLOCK_VALUES / LANES)
+
+// A thread's columns come in runs, which it reads as one vector. Padding by a run spreads rows over the banks.
+#define RUN 4
+#define QUERY_ROW (QUERY_DEPTH + RUN)
+#define WEIGHT_ROW (BLOCK_KEYS + RUN)
+#define STAGE_ROW ((BLOCK_KEYS > BLOCK_VALUES ? BLOCK_KEYS : BLOCK_VALUES) + RUN)
+#define SHARED __local __attribute__((aligned(16))) real
+
+#define THREAD ((int)get_local_id(0))
+#define LANE (THREAD % LANES)
+#define ROW(i) (THREAD / LANES * TILE_QUERIES + (i))
+#define COLUMN(j, width) ((width) < RUN ? LANE * (width) + (j) : ((j) / RUN * LANES + LANE) * RUN + (j) % RUN)
+#define EACH_ROW(i) UNROLLED for (int i = 0; i < TILE_QUERIES; i++)
+#define EACH_COLUMN(j, width) UNROLLED for (int j = 0; j < (width); j++)
+
+// The weight of a key that its query does not see.
+#define HIDDEN (-1)
+
+INLINE real load_element(const int format, __global const void *array, const long at)
+{
+    if (format == FLOAT16)
+        return vload_half(0, (__global const half *)array + at);
+    if (format == BFLOAT16)
+        return as_float((uint)((__global const ushort *)array)[at] << 16);
+    return ((__global const real *)array)[at];
+}
+
+INLINE void store_element(const real value, __global void *out, const long at)
+{
+#if OUT_FORMAT == FLOAT16
+    vstore_half_rte(value, 0, (__global half *)out + at);
+#else
+    ((__global real *)out)[at] = value;
+#endif
+}
+
+// Copies `height` x `width` elements, from `first_row` and `first_column` on. Past `rows` and `columns` they
+// are zeros.
+INLINE void copy_block(const int format, __global const void *array, const long first, const Matrix *matrix,
+                       const real scale, const int first_row, const int rows, const int height,
+                       const int first_column, const int columns, const int width,
+                       __local real *to, const int to_row, const int to_column)
+{
+    ROLLED for (int at = THREAD; at < height * width; at += THREADS) {
+        const int row = first_row + at / width, column = first_column + at % width;
+        real value = 0;
+        if (row < rows && column < columns)
+            value = scale * load_element(format, array, first + row * matrix->row + column * matrix->column);
+        to[at / width * to_row + at % width * to_column] = value;
+    }
+}
+
+// sums += left @ stage. A weight of zero would not keep a hidden NaN out, so those terms are skipped.
+INLINE void multiply(real *sums, const int width, __local const real *left, const int left_row,
+                     __local const real *stage, const bool skips_hidden)
+{
+    ROLLED for (int first = 0; first < STEP; first += RUN)
+        UNROLLED for (int step = first; step < first + RUN; step++)
+            EACH_ROW(i) {
+                const real factor = left[ROW(i) * left_row + step];
+                EACH_COLUMN(j, width) {
+                    const real sum = sums[i * width + j] + factor * stage[step * STAGE_ROW + COLUMN(j, width)];
+                    sums[i * width + j] = skips_hidden && factor == HIDDEN ? sums[i * width + j] : sum;
+                }
+            }
+}
+
+// ---- Masks ----
+
+INLINE bool is_live(const Problem *problem, __global const uchar *mask, const uint row, const uint column)
+{
+    return mask[row * problem->mask.row + column * problem->mask.column];
+}
+
+// Whether any block that these queries and the step of keys from `key` meet is `live`. Without a mask, all are.
+INLINE bool has_block(const Problem *problem, __global const uchar *mask, const Range *queries, const uint key,
+                      const uint limit, const bool live)
+{
+    if (!mask)
+        return live;
+    const uint block = problem->mask_block, end = min(key + BLOCK_KEYS, limit);
+    ROLLED for (uint row = queries->begin / block; row * block < queries->end; row++)
+        ROLLED for (uint column = key / block; column * block < end; column++)
+            if (is_live(problem, mask, row, column) == live)
+                return true;
+    return false;
+}
+
+INLINE int next_live_key(const Problem *problem, __global const uchar *mask, const Range *queries, int key,
+                         const int limit)
+{
+    while (key < limit && !has_block(problem, mask, queries, key, limit, true))
+        key += BLOCK_KEYS;
+    return key;
+}
+
+// ---- The kernel ----
+
+__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
+void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
+{
+    SHARED query_rows[BLOCK_QUERIES * QUERY_ROW];
+    SHARED weights[BLOCK_QUERIES * WEIGHT_ROW];
+    SHARED stage[STEP * STAGE_ROW];
+    SHARED by_lane[BLOCK_QUERIES * LANES];  // each thread's part of a maximum or a sum along its rows
+
+    const uint item = first_item + get_group_id(0);
+    __global const long *head = heads + (long)(item / problem.tiles) * ARRAYS;
+    Range queries;
+    find_queries(&queries, &problem, item % problem.tiles, BLOCK_QUERIES);
+    const int first_value = get_group_id(1) * BLOCK_VALUES;
+    const int limit = problem.causal ? min(queries.end, problem.keys) : problem.keys;
+
+    const long q_first = problem.q.offset + head[Q], k_first = problem.k.offset + head[K];
+    const long v_first = problem.v.offset + head[V];
+    if (mask)
+        mask += problem.mask.offset + head[MASK];
+
+    real output[TILE_QUERIES * TILE_VALUES], total[TILE_QUERIES], greatest[TILE_QUERIES];
+    EACH_ROW(i) {
+        greatest[i] = LOWEST, total[i] = 0;
+        EACH_COLUMN(j, TILE_VALUES) output[i * TILE_VALUES + j] = 0;
+    }
+    if (QUERY_DEPTH > STEP)
+        copy_block(Q_FORMAT, q, q_first, &problem.q, scale, queries.begin, queries.end, BLOCK_QUERIES,
+                   0, problem.depth, QUERY_DEPTH, query_rows, QUERY_ROW, 1);
+
+    for (int first_key = next_live_key(&problem, mask, &queries, 0, limit); first_key < limit;
+         first_key = next_live_key(&problem, mask, &queries, first_key + BLOCK_KEYS, limit)) {
+        const int end_key = min(first_key + BLOCK_KEYS, limit);
+
+        real scores[TILE_QUERIES * TILE_KEYS];
+        EACH_ROW(i) EACH_COLUMN(j, TILE_KEYS) scores[i * TILE_KEYS + j] = 0;
+        ROLLED for (int d = 0; d < problem.depth; d += STEP) {
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (QUERY_DEPTH == STEP)
+                copy_block(Q_FORMAT, q, q_first, &problem.q, scale, queries.begin, queries.end, BLOCK_QUERIES,
+                           d, problem.depth, STEP, query_rows, QUERY_ROW, 1);
+            copy_block(K_FORMAT, k, k_first, &problem.k, 1, first_key, end_key, BLOCK_KEYS,
+                       d, problem.depth, STEP, stage, 1, STAGE_ROW);
+            barrier(CLK_LOCAL_MEM_FENCE);
+            multiply(scores, TILE_KEYS, query_rows + (QUERY_DEPTH > STEP ? d : 0), QUERY_ROW, stage, false);
+        }
+
+        // One bit for each of this thread's scores that is hidden.
+        const bool has_dead_block = has_block(&problem, mask, &queries, first_key, limit, false);
+        const bool hides = has_dead_block || end_key - first_key < BLOCK_KEYS ||
+                           (problem.causal && end_key - 1 > queries.begin);
+        uint hidden = 0;
+        ROLLED for (int at = 0; hides && at < TILE_QUERIES * TILE_KEYS; at++) {
+            const int query = min(queries.begin + ROW(at / TILE_KEYS), queries.end - 1);
+            const int key = first_key + COLUMN(at % TILE_KEYS, TILE_KEYS);
+            if (key >= end_key || (problem.causal && key > query) ||
+                (has_dead_block && !is_live(&problem, mask, query / problem.mask_block, key / problem.mask_block)))
+                hidden |= 1u << at;
+        }
+#define IS_HIDDEN(i, j) (hidden >> ((i) * TILE_KEYS + (j)) & 1)
+
+        EACH_ROW(i) {
+            real most = greatest[i];
+            EACH_COLUMN(j, TILE_KEYS) {
+                const int query = min(queries.begin + ROW(i), queries.end - 1);
+                const int key = min(first_key + COLUMN(j, TILE_KEYS), end_key - 1);
+                const real score = epilogue(scores[i * TILE_KEYS + j], 0, head, query, key, 1 EPILOGUE_ARGS);
+                scores[i * TILE_KEYS + j] = IS_HIDDEN(i, j) ? -INFINITY : score;
+                most = fmax(most, scores[i * TILE_KEYS + j]);  // a NaN reaches the result through its own weight
+            }
+            by_lane[ROW(i) * LANES + LANE] = most;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        EACH_ROW(i) {
+            real most = LOWEST;
+            UNROLLED for (int lane = 0; lane < LANES; lane++)
+                most = fmax(most, by_lane[ROW(i) * LANES + lane]);
+            const real kept = exp(greatest[i] - most);
+            greatest[i] = most;
+            total[i] *= kept;
+            EACH_COLUMN(j, TILE_VALUES) output[i * TILE_VALUES + j] *= kept;
+            EACH_COLUMN(j, TILE_KEYS) {
+                const real weight = exp(scores[i * TILE_KEYS + j] - most);
+                total[i] += weight;
+                weights[ROW(i) * WEIGHT_ROW + COLUMN(j, TILE_KEYS)] = IS_HIDDEN(i, j) ? HIDDEN : weight;
+            }
+        }
+
+        ROLLED for (int key = first_key; key < end_key; key += STEP) {
+            barrier(CLK_LOCAL_MEM_FENCE);
+            copy_block(V_FORMAT, v, v_first, &problem.v, 1, key, end_key, STEP,
+                       first_value, problem.value_depth, BLOCK_VALUES, stage, STAGE_ROW, 1);
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (hides)
+                multiply(output, TILE_VALUES, weights + (key - first_key), WEIGHT_ROW, stage, true);
+            else
+                multiply(output, TILE_VALUES, weights + (key - first_key), WEIGHT_ROW, stage, false);
+        }
+    }
+
+    EACH_ROW(i) by_lane[ROW(i) * LANES + LANE] = total[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    EACH_ROW(i) {
+        real sum = 0;
+        UNROLLED for (int lane = 0; lane < LANES; lane++)
+            sum += by_lane[ROW(i) * LANES + lane];
+        const int query = queries.begin + ROW(i);
+        EACH_COLUMN(j, TILE_VALUES) {
+            const int column = first_value + COLUMN(j, TILE_VALUES);
+            // A query that saw no key has no weights, and gets zeros.
+            if (query < queries.end && column < problem.value_depth)
+                store_element(sum == 0 ? 0 : output[i * TILE_VALUES + j] / sum, out,
+                              problem.out.offset + head[OUT] + query * problem.out.row + column);
+        }
+    }
+}
