@@ -164,13 +164,14 @@ def test_pyopencls_own_cache_costs_no_device_however_it_is_broken(cl_device, tmp
     assert run_python(code, XDG_CACHE_HOME=str(tmp_path)) == "None\n"
 
 
-def test_a_cache_that_crashes_pocl_is_done_without(cl_device, tmp_path):
+@pytest.mark.parametrize(("files", "size"), [("*.so", 100), ("*.bc", 0)])
+def test_a_damaged_pocl_cache_is_done_without(cl_device, tmp_path, files, size):
     if "Portable" not in cl_device.platform.name:
         pytest.skip("needs PoCL")
     code = "import logging, sys, dselect as ds; logging.basicConfig(stream=sys.stdout); print(*ds.discover())"
     healthy = run_python(code, POCL_CACHE_DIR=str(tmp_path))
-    for library in tmp_path.rglob("*.so"):
-        os.truncate(library, 100)
+    for file in tmp_path.rglob(files):
+        os.truncate(file, size)
     warning, names = run_python(code, POCL_CACHE_DIR=str(tmp_path)).splitlines()
     assert f"delete {tmp_path}" in warning
     assert names == healthy.strip()

@@ -56,7 +56,7 @@ def load_drivers(terms: Sequence[str]) -> Drivers:
     as_it_is = contextlib.nullcontext(dict[str, str]())
     with as_it_is if libraries == registered else loader.limited_to(libraries) as settings:
         found = rehearse(settings, libraries, terms)
-        if found.has_crashed:
+        if _suggests_damage(found):
             found = _without_pocls_cache(settings, libraries, terms) or found
         if found.death is None:
             return Drivers(_list_here(settings, found), found)
@@ -75,16 +75,21 @@ def load_drivers(terms: Sequence[str]) -> Drivers:
         return Drivers(_list_here(settings, apart), apart, can_probe_here=False)
 
 
+def _suggests_damage(found: Findings) -> bool:
+    """A truncated file in PoCL's cache aborts each process that reads it, and an empty one has no kernels."""
+    return found.has_crashed or any("INVALID_KERNEL_NAME" in (each or "") for each in found.devices.values())
+
+
 def _without_pocls_cache(
     settings: Mapping[str, str], libraries: list[str], terms: Sequence[str]
 ) -> Findings | None:
-    """A truncated file in PoCL's cache aborts each process that reads it. If that was it, do without."""
+    """What is found with an empty cache, if that is the cure. This process then uses that one too."""
     damaged, empty = caches.pocl_folder(), caches.temporary_folder()
     found = rehearse({**settings, "POCL_CACHE_DIR": empty}, libraries, terms)
-    if found.death is not None:
+    if found.death is not None or _suggests_damage(found):
         return None
     os.environ["POCL_CACHE_DIR"] = empty
-    logger.warning("PoCL crashes with its cache, so kernels are compiled afresh: delete %s", damaged)
+    logger.warning("PoCL's cache is damaged, so kernels are compiled afresh: delete %s", damaged)
     return found
 
 

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from dselect.backends.silicon import card
 from dselect.core.backend import HOST_PROCESSOR
+from dselect.opencl.identify import is_host_processor
 
 # Mesa knows AMD's chips by their code names, and ROCm by LLVM's. From LLVM's table of AMDGPU processors.
 _AMD_CHIPS = {
@@ -29,12 +30,6 @@ def silicon(device: cl.Device) -> Hashable:
         return HOST_PROCESSOR
     address = _pci_address(device)
     return device.int_ptr if address is None else card(*address)
-
-
-def is_host_processor(device: cl.Device) -> bool:
-    """A CPU with memory of its own is another machine's, as under PoCL's remote driver."""
-    is_cpu = device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU
-    return bool(is_cpu) and _optional(device, "host_unified_memory") != 0
 
 
 def are_one(first: cl.Device, second: cl.Device) -> bool:
