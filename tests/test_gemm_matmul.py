@@ -37,6 +37,7 @@ def default_over(monkeypatch):
             devices = default.Devices.of({"cpu": ds.discover()["cpu"], **others})
             monkeypatch.setattr(default, "_devices", devices)
             monkeypatch.setattr(default, "_schedule", Schedule())
+            monkeypatch.setattr(default, "_classes", {})
             return stack.enter_context(devices.policy)
 
         yield install

@@ -19,7 +19,7 @@ __all__ = ["ALL", "Array", "Mask", "Product"]
 ALL = slice(None)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes several times as long to make
 class Product:
     """`out = epilogue(alpha * prologue(a) @ b + beta * c)`, validated, with no axis of size zero.
 

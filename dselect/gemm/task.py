@@ -31,12 +31,13 @@ class Gemm(Operation[Call]):
         return _run_in_numpy(call)
 
     def run_on_queue(self, queue: cl.CommandQueue, call: Call) -> Any:
-        from dselect.gemm.device import plans  # late, as it imports PyOpenCL
+        from dselect.gemm.device.plans import multiply  # late, as it imports PyOpenCL
 
-        resolved = resolve_prologue(call)
-        if resolved.dtype != call.dtype and self.device_refusal(queue.device, resolved):
-            return execute(resolved, host.multiply)
-        return execute(resolved, partial(plans.multiply, queue, call.config), queue)
+        if call.prologue is not None:
+            dtype, call = call.dtype, resolve_prologue(call)
+            if call.dtype != dtype and self.device_refusal(queue.device, call):
+                return execute(call, host.multiply)
+        return execute(call, partial(multiply, queue, call.config), queue)
 
     def run_through(self, policy: PolicyBase, call: Call) -> Any:
         if split.may_split(policy, call):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from dselect.backends.discovery import discover
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR
 from dselect.core.errors import DeviceError
 from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
-from dselect.operations.turns import Schedule, Way
+from dselect.operations.turns import Schedule, Turns, Way
 from dselect.policies.earliest_finish import EarliestFinishPolicy
 
 if TYPE_CHECKING:
@@ -29,11 +31,13 @@ FIRST_TURNS = {
 }
 # Discovery takes half a second, so BLAS's own jobs ask for it only once calls have taken this long in all.
 BEFORE_DISCOVERY_SECONDS = 5.0
+MOST_CLASSES = 4096
 
 _log = logging.getLogger("dselect")
 
 
-class Devices(NamedTuple):
+@dataclass
+class Devices:
     policy: EarliestFinishPolicy  # Over all of them.
     host_queue: cl.CommandQueue | None
     offers_numpy: bool
@@ -55,25 +59,24 @@ class Devices(NamedTuple):
 
 
 _schedule = Schedule()
+_classes: dict[Hashable, tuple[Prospect, Turns | None]] = {}
 _devices: Devices | None = None
 _discovering = threading.Lock()
 _forked = False  # A driver's threads do not survive a fork.
 
 
-def run(operation: Operation[CallT], call: CallT, prospect: Prospect) -> Any:
-    if _forked:
-        return operation.run_on_host(call)
-    if prospect is Prospect.REQUIRED:
-        devices = _discovered()
-        is_direct = devices is not None and not devices.has_other_processor
-        way = Way.KERNEL if is_direct and _is_offered(operation, call, prospect, Way.KERNEL) else Way.POLICY
-        return _run(way, operation, call)
+def run(operation: Operation[CallT], call: CallT) -> Any:
+    name = operation, operation.call_class(call)
+    prospect, turns = _classes.get(name) or _add_class(name, operation.prospect(call))
+    if turns is None:
+        return (
+            _run_on_device(operation, call) if prospect is Prospect.REQUIRED else operation.run_on_host(call)
+        )
 
-    turns = _schedule.turns((operation.name, prospect, operation.call_class(call)), FIRST_TURNS[prospect])
     way = turns.way or turns.begin(partial(_is_offered, operation, call, prospect))
     started = perf_counter()
     try:
-        result = _run(way, operation, call)
+        result = _WAYS[way](operation, call)
     except DeviceError as error:
         if way is Way.NUMPY:
             raise
@@ -84,13 +87,45 @@ def run(operation: Operation[CallT], call: CallT, prospect: Prospect) -> Any:
     return result
 
 
-def _run(way: Way, operation: Operation[CallT], call: CallT) -> Any:
-    if way is Way.NUMPY or _devices is None:
-        return operation.run_on_host(call)
-    if way is Way.KERNEL:
-        return _run_on_host_queue(_devices.host_queue, operation, call)
+def _add_class(name: Hashable, prospect: Prospect) -> tuple[Prospect, Turns | None]:
+    if len(_classes) >= MOST_CLASSES:
+        _classes.clear()
+    if _forked:
+        prospect = Prospect.NONE
+    turns = Turns(_schedule, FIRST_TURNS[prospect]) if prospect in FIRST_TURNS else None
+    return _classes.setdefault(name, (prospect, turns))
+
+
+def _run_on_device(operation: Operation[CallT], call: CallT) -> Any:
+    """With one processor there is nothing to choose. A policy also says why no device will do."""
+    devices = _devices or _discovered()
+    if (
+        devices
+        and not devices.has_other_processor
+        and _is_offered(operation, call, Prospect.REQUIRED, Way.KERNEL)
+    ):
+        return _run_in_kernel(operation, call)
+    return _run_through_policy(operation, call)
+
+
+def _run_in_numpy(operation: Operation[CallT], call: CallT) -> Any:
+    return operation.run_on_host(call)
+
+
+def _run_in_kernel(operation: Operation[CallT], call: CallT) -> Any:
+    assert _devices is not None and _devices.host_queue is not None
     try:
-        if not lifecycle.exiting:
+        return operation.run_on_queue(_devices.host_queue, call)
+    except DeviceError:
+        from dselect.opencl.queues import repair
+
+        _devices.host_queue = repair(_devices.host_queue)
+        raise
+
+
+def _run_through_policy(operation: Operation[CallT], call: CallT) -> Any:
+    try:
+        if _devices is not None and not lifecycle.exiting:
             return operation.run_through(_devices.policy, call)
     except RuntimeError:
         if not lifecycle.exiting:  # Once the main thread has ended, no executor takes work.
@@ -98,14 +133,7 @@ def _run(way: Way, operation: Operation[CallT], call: CallT) -> Any:
     return operation.run_on_host(call)
 
 
-def _run_on_host_queue(queue: Any, operation: Operation[CallT], call: CallT) -> Any:
-    from dselect.opencl import queues
-
-    try:
-        return operation.run_on_queue(queues.current(queue), call)
-    except DeviceError:
-        queues.repair(queue)
-        raise
+_WAYS = {Way.NUMPY: _run_in_numpy, Way.KERNEL: _run_in_kernel, Way.POLICY: _run_through_policy}
 
 
 def _is_offered(operation: Operation[CallT], call: CallT, prospect: Prospect, way: Way) -> bool:
@@ -137,6 +165,7 @@ def _discovered() -> Devices | None:
 def _after_fork() -> None:
     global _forked
     _forked = True
+    _classes.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from dselect.core.context import local
 from dselect.core.policy import PolicyBase
-from dselect.data import Resident
 from dselect.operations import default
 from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
 
@@ -22,18 +23,13 @@ def run(operation: Operation[CallT], call: CallT, policy: PolicyBase | None) -> 
             return operation.run_through(policy, call)
 
     for operand in call.operands:
-        if (
-            isinstance(operand, Resident)
-            and (resource := getattr(operand.home, "resource", None)) is not None
-        ):
-            return _run_on(resource, operation, call)
+        if not isinstance(operand, np.ndarray) and operand.host is None and hasattr(operand.home, "resource"):
+            return _run_on(cast(Any, operand.home).resource, operation, call)
+    if policy is None and local.scope is None:
+        return default.run(operation, call)
     prospect = operation.prospect(call)
-    if prospect is Prospect.NONE:
-        return operation.run_on_host(call)
-    if policy is not None or local.scope is not None:
-        is_small = call.cost < SMALL_COST and prospect is not Prospect.REQUIRED
-        return _run_on(None if is_small or local.scope is None else local.scope.target, operation, call)
-    return default.run(operation, call, prospect)
+    is_worth_it = prospect is Prospect.REQUIRED or (prospect is not Prospect.NONE and call.cost >= SMALL_COST)
+    return _run_on(local.scope.target if is_worth_it and local.scope else None, operation, call)
 
 
 def _would_wait_for_itself(policy: PolicyBase) -> bool:

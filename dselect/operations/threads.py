@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from operator import call
 
 
 def limit() -> int | None:
     """The limit now, whether it comes from the environment or from threadpoolctl. None if none is known."""
-    return min([count() for count in _thread_counters()], default=None)
+    return min(map(call, _thread_counters()), default=None)
 
 
 @cache

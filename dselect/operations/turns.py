@@ -12,21 +12,21 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from weakref import WeakSet
 
 TURN_SECONDS = 0.25  # Twice as long as OpenBLAS spins.
-LEAST_RUNS = 3  # In a turn, unless they are so long that noise hardly matters.
+LEAST_RUNS = 3  # In a turn, besides its first, unless they are so long that noise hardly matters.
 LONG_TURN_SECONDS = 1.0
 # A slower way gets another turn after this many times what its last one took, doubling up to the most.
 LEAST_PATIENCE, MOST_PATIENCE = 8, 256
 WORTH_SWITCHING = 0.95
 # Of a kernel's time, while OpenBLAS spins: that of one more busy thread on two cores.
 CROWDING_LOSS = 1 / 3
-MOST_CLASSES = 4096
 
 
-class Way(enum.Enum):
+class Way(enum.IntEnum):
     NUMPY = enum.auto()
     KERNEL = enum.auto()  # On the host's processor.
     POLICY = enum.auto()  # Over all devices, where there is another processor.
@@ -36,59 +36,61 @@ class Way(enum.Enum):
 class _Standing:
     """How one way has done. A pace is in seconds per unit of cost."""
 
-    due_seconds: float  # Of the class's time, when it gets its next turn though it is not the fastest.
-    pace: float = math.inf
+    due_seconds: float  # Of the class's time, when it gets a turn though it is not the fastest.
+    pace: float = math.inf  # The better of its last two turns'.
     last_pace: float = math.inf
-    turn_seconds: float = TURN_SECONDS
     patience: int = LEAST_PATIENCE
 
 
+class Schedule:
+    """What the turns of all classes share."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.classes: WeakSet[Turns] = WeakSet()
+
+
 class Turns:
-    """Of one class of calls."""
+    """Of one class of calls. `first_turns` has the seconds that they must take before each way is tried."""
 
     def __init__(self, schedule: Schedule, first_turns: Mapping[Way, float]) -> None:
         self.way: Way | None = None  # None between turns.
         self._schedule = schedule
         self._standings = {way: _Standing(seconds) for way, seconds in first_turns.items()}
         self._favourite: Way | None = None
-        self._spent_seconds = 0.0
-        self._interrupt_seconds = math.inf
+        self._spent_seconds = 0.0  # Before this turn.
+        self._load = 0.0  # Cost per second of all classes' time, in the last turn.
+
         self._paces: list[float] = []
-        self._turn_seconds = self._turn_started_at = 0.0
-        self._recent_cost = self._last_run_at = 0.0
+        self._seconds = self._cost = self._started_at = self._last_run_at = 0.0
+        self._most_seconds = LONG_TURN_SECONDS
+        schedule.classes.add(self)
 
     def begin(self, is_offered: Callable[[Way], bool]) -> Way:
         """Start the next turn: that of a way which is due for one, or else the fastest's."""
         fastest = self._favourite = self._fastest()
-        way = next(
-            (way for way in self._standings if way is not fastest and self._is_due(way, is_offered)), None
-        )
-        self._interrupt_seconds = math.inf
-        if way is None or (way is Way.NUMPY and fastest is None):  # NumPy's own turns wait for nobody's.
-            way = way or fastest or Way.NUMPY
-            rivals = [each.due_seconds for rival, each in self._standings.items() if rival is not way]
-            self._interrupt_seconds = min(rivals, default=math.inf)
-        self._paces, self._turn_seconds, self.way = [], 0.0, way
+        rivals = (way for way in self._standings if way is not fastest)
+        way = next((way for way in rivals if self._is_due(way, is_offered)), fastest or Way.NUMPY)
+        self._most_seconds = LONG_TURN_SECONDS
+        if way is (fastest or Way.NUMPY):  # It is not on trial, so it stops as soon as another is due.
+            due_seconds = min(each.due_seconds for rival, each in self._standings.items() if rival is not way)
+            self._most_seconds = min(due_seconds - self._spent_seconds, LONG_TURN_SECONDS)
+        self._paces, self._seconds, self._cost, self._started_at = [], 0.0, 0.0, self._schedule.now
+        self.way = way
         return way
 
     def record(self, way: Way, seconds: float, cost: int) -> None:
         if way is not self.way:
             return
-        schedule, paces = self._schedule, self._paces
+        paces = self._paces
         paces.append(seconds / cost)
-        if len(paces) == 1:
-            self._turn_started_at = schedule.now
-            if way is not Way.NUMPY:
-                return  # It may have waited for a build.
-        self._spent_seconds += seconds
-        self._turn_seconds += seconds
-        self._recent_cost = self.recent_cost + cost
-        self._last_run_at = schedule.now = schedule.now + seconds
-        has_lasted = schedule.now >= self._turn_started_at + TURN_SECONDS and len(paces) > LEAST_RUNS
-        if (
-            has_lasted
-            or self._turn_seconds >= LONG_TURN_SECONDS
-            or self._spent_seconds >= self._interrupt_seconds
+        if len(paces) == 1 and way is not Way.NUMPY and way is not self._favourite:
+            return  # It may have waited for a build.
+        self._seconds += seconds
+        self._cost += cost
+        now = self._last_run_at = self._schedule.now = self._schedule.now + seconds
+        if self._seconds >= self._most_seconds or (
+            now - self._started_at >= TURN_SECONDS and paces[LEAST_RUNS:]
         ):
             self._end(way, sorted(paces)[(len(paces) - 1) // 4])  # Disturbances only ever add time.
 
@@ -96,29 +98,19 @@ class Turns:
         self._standings[way].last_pace = math.inf
         self._end(way, math.inf)
 
-    @property
-    def recent_cost(self) -> float:
-        """Of its calls in about the last turn's time."""
-        return self._recent_cost * math.exp((self._last_run_at - self._schedule.now) / TURN_SECONDS)
-
-    def recent_seconds(self, way: Way) -> float:
-        """What those calls would take that way."""
-        standing = self._standings.get(way)
-        return math.inf if standing is None or standing.pace == math.inf else self.recent_cost * standing.pace
-
     def _end(self, way: Way, pace: float) -> None:
+        self.way = None
+        self._spent_seconds += self._seconds
+        if self._seconds:
+            self._load = self._cost / (self._schedule.now - self._started_at)
         standing = self._standings[way]
         standing.pace, standing.last_pace = min(pace, standing.last_pace), pace
-        best_pace = min(each.pace for each in self._standings.values())
-        slowdown = pace / best_pace if pace < math.inf else 1
-        is_trial = way is not self._favourite
-        if not is_trial:
+        if way is self._favourite:
             standing.patience = LEAST_PATIENCE
-        wait_seconds = standing.patience * slowdown * max(self._turn_seconds, TURN_SECONDS)
+        slowdown = pace / min(each.pace for each in self._standings.values()) if 0 < pace < math.inf else 1
+        wait_seconds = standing.patience * slowdown * max(self._seconds, TURN_SECONDS)
         standing.due_seconds = self._spent_seconds + wait_seconds
-        if is_trial:
-            standing.patience = min(2 * standing.patience, MOST_PATIENCE)
-        self.way = None
+        standing.patience = min(2 * standing.patience, MOST_PATIENCE)
 
     def _is_due(self, way: Way, is_offered: Callable[[Way], bool]) -> bool:
         standing, spent_seconds = self._standings[way], self._spent_seconds
@@ -136,33 +128,20 @@ class Turns:
             if each.pace < math.inf
         }
         fastest = min(paces, key=paces.__getitem__, default=None)
-        if fastest is Way.NUMPY and Way.KERNEL in paces and self._schedule.numpy_would_crowd(self):
-            return Way.KERNEL
-        return fastest
+        return Way.KERNEL if fastest is Way.NUMPY and Way.KERNEL in paces and self._would_crowd() else fastest
 
+    def _would_crowd(self) -> bool:
+        """Whether the kernels that run in between would lose more than this class gains by going to NumPy."""
+        kernel_share = saved_share = 0.0
+        for other in self._schedule.classes.copy():
+            is_active = other is not self and other._last_run_at > self._schedule.now - TURN_SECONDS
+            if is_active and (share := other._share(Way.KERNEL)) < math.inf:
+                kernel_share += share
+                saved_share += min(other._share(Way.NUMPY) - share, share)
+        gained_share = self._share(Way.KERNEL) - self._share(Way.NUMPY)
+        return min(saved_share, CROWDING_LOSS * kernel_share) > max(gained_share, 0)
 
-class Schedule:
-    """The turns of every class."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._classes: dict[Hashable, Turns] = {}
-
-    def turns(self, name: Hashable, first_turns: Mapping[Way, float]) -> Turns:
-        """`first_turns` has the seconds that a new class must have taken before each way is tried."""
-        turns = self._classes.get(name)
-        if turns is None:
-            if len(self._classes) >= MOST_CLASSES:
-                self._classes.clear()
-            turns = self._classes[name] = Turns(self, first_turns)
-        return turns
-
-    def numpy_would_crowd(self, turns: Turns) -> bool:
-        """Whether the classes that run in between would lose more than this one gains by going to NumPy."""
-        kernel_seconds = saved_seconds = 0.0
-        for other in list(self._classes.values()):
-            if other is not turns and (seconds := other.recent_seconds(Way.KERNEL)) < math.inf:
-                kernel_seconds += seconds
-                saved_seconds += min(other.recent_seconds(Way.NUMPY) - seconds, seconds)
-        gain_seconds = turns.recent_seconds(Way.KERNEL) - turns.recent_seconds(Way.NUMPY)
-        return min(saved_seconds, CROWDING_LOSS * kernel_seconds) > max(gain_seconds, 0)
+    def _share(self, way: Way) -> float:
+        """Of all classes' time, what this one would take that way."""
+        pace = self._standings[way].pace
+        return self._load * pace if pace < math.inf else math.inf

@@ -18,6 +18,8 @@ from dselect.operations.memory import check_memory
 from dselect.operations.operands import Operand, as_operand
 from dselect.operations.task import SMALL_COST
 
+_OPERAND_TYPES = np.ndarray, Resident
+
 
 class Call(NamedTuple):
     """A valid call. Nothing is copied, cast or traced yet, since scheduling reads one several times."""
@@ -83,7 +85,8 @@ def parse(
     keep: Any = False,
 ) -> Call:
     """Check the arguments of `gemm`. Whatever `numpy.matmul` rejects raises NumPy's own error."""
-    a, b = as_operand("a", a), as_operand("b", b)
+    a = a if type(a) in _OPERAND_TYPES else as_operand("a", a)
+    b = b if type(b) in _OPERAND_TYPES else as_operand("b", b)
     dtype = product_dtype(a.dtype, b.dtype)
     is_result_known = prologue is None and epilogue is None
     if out is not None:
@@ -92,7 +95,7 @@ def parse(
             np.matmul.resolve_dtypes((a.dtype, b.dtype, out.dtype))  # NumPy checks dtypes before shapes
     sizes = sizes_of(a.shape, b.shape)
 
-    if not _is_one(alpha):
+    if type(alpha) is not int or alpha != 1:
         alpha = _coefficient("alpha", alpha)
         dtype = dtype if _is_one(alpha) else np.result_type(dtype, alpha)
     beta = beta if type(beta) is int else _coefficient("beta", beta)
@@ -106,7 +109,8 @@ def parse(
         check_function("epilogue", epilogue)
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config is a {type(config).__name__}; pass a GemmConfig, as from get_best_config")
-    mask_block = block_size(mask_block)
+    if type(mask_block) is not int or mask_block < 1:
+        mask_block = block_size(mask_block)
     if a_mask is not None:
         a_mask = fit_mask("a_mask", as_mask("a_mask", a_mask), a.shape, (-2,) * (a.ndim == 1), mask_block)
     if out_mask is not None:

@@ -57,10 +57,15 @@ def key(call: Call) -> Hashable:
     return math.prod(sizes.batch_shape), sizes.m, sizes.n, sizes.k, *_traits(call)
 
 
-def class_of(call: Call) -> Hashable:
-    """The same with sizes to within a factor of two, so that a program whose shapes vary still learns."""
-    sizes = call.sizes
-    return sizes.size.bit_length(), sizes.n.bit_length(), sizes.k.bit_length(), _traits(call)
+def class_of(call: Call) -> tuple[Any, ...]:
+    """With sizes to within a factor of two, so that a program whose shapes vary still learns."""
+    a, b, _, _, _, _, prologue, epilogue, out_mask, a_mask, block, config, keep, dtype, sizes = call
+    return (
+        sizes.scale, dtype, a.dtype, b.dtype, type(b), config is None, keep,
+        None if prologue is None else (getattr(prologue, "__code__", None) or function_key(prologue)),
+        None if epilogue is None else (getattr(epilogue, "__code__", None) or function_key(epilogue)),
+        None if out_mask is a_mask is None else (mask_key(out_mask, block), mask_key(a_mask, block)),
+    )  # fmt: skip
 
 
 def prospect(call: Call) -> Prospect:

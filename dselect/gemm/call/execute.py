@@ -14,6 +14,7 @@ from dselect.fusion.views import Array, broadcasts_to
 from dselect.gemm.call.arguments import Call, parse, result_dtype
 from dselect.gemm.call.normalise import products
 from dselect.gemm.product import Product
+from dselect.gemm.row_panels import follows_kernel
 from dselect.operations.dtypes import KERNEL_CHARS
 from dselect.operations.functions import Function, call_function
 from dselect.operations.masks import fit_mask, zero_dead_blocks
@@ -67,7 +68,7 @@ def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None
         if fused.gated
         else "the epilogue was fused"
     )
-    if call.out_mask is not None and (fused.reduces or fused.dtype != call.dtype):
+    if call.out_mask is not None and follows_kernel(fused):
         return deliver(call, _execute_fused(_in_full(call), fused, multiply, queue))
     return _execute_fused(call, fused, multiply, queue)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from dselect.data import Resident
 from dselect.fusion import Fused, views
 from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.sizes import Sizes
 from dselect.gemm.product import Product
 from dselect.opencl.view import DeviceView
 from dselect.operations import threads
@@ -25,105 +29,110 @@ Strided = Any  # a NumPy array or a DeviceView
 
 def products(
     call: Call, prologue: Fused | None, epilogue: Fused | None, result: Strided, queue: cl.CommandQueue | None
-) -> Iterator[Product]:
+) -> list[Product]:
     """The call as products with one batch axis: a single one, unless its batch axes cannot be merged."""
-    batch, m, n, k, lost_axes, shape, _, _ = call.sizes
-    dtype, a_mask, out_mask = call.dtype, call.a_mask, call.out_mask
-    a, a_resident = _operand(
-        call.a, _kernel_dtype(call.a, dtype) if prologue is None else call.a.dtype, queue
-    )
-    b, b_resident = _operand(call.b, _kernel_dtype(call.b, dtype), queue)
-    if k == 0:  # an empty sum is a sum of one zero, which the kernels can do
-        a = b = np.zeros((1, 1), dtype)
-        k, a_mask, a_resident, b_resident = 1, None, None, None
-    c = None if call.c is None else _broadcast(_operand(call.c, dtype, queue)[0], shape)
-    if epilogue is not None and result.ndim < len(shape):
-        result = result[..., None]
-    if lost_axes:
-        b, result = b[:, None] if b.ndim == 1 else b, _with_axes(result, lost_axes)
-        c = None if c is None else _with_axes(c, lost_axes)
-    a = _broadcast(a, (*batch, m, k))
-    if prologue is not None and call.a.shape[:-2] != batch:
-        prologue = prologue.map_arrays(lambda array: views.broadcast(array, a.shape))
-
-    by_rows = [a, result] if c is None else [a, result, c]
-    by_rows += (prologue.arrays if prologue else []) + (epilogue.arrays if epilogue else [])
-    masks = [mask for mask in (a_mask, out_mask) if mask is not None]
-    is_b_shared = b.ndim == 2
-    b = b if is_b_shared else _broadcast(b, (*batch, k, n))
-    for index, axes in _batch_indices(batch, by_rows if is_b_shared else [b, *by_rows], masks):
-        b_view = b[None] if is_b_shared else _merged(b[index], axes)
-        # Many matrices times one b run as one tall matrix, which packs b once and fills more tiles.
-        is_tall = axes and (is_b_shared or not b_view.strides[0]) and not masks
-        is_tall = is_tall and all(_merges(array[index], axes + 1) for array in by_rows)
-
-        def view(array: Strided, index: Any = index, axes: int = axes, is_tall: Any = is_tall) -> Strided:
-            return _merged(array[index], axes + 1)[None] if is_tall else _merged(array[index], axes)
-
-        a_view = view(a)
-        yield Product(
-            a=a_view,
-            b=_broadcast(b_view[:1] if is_tall else b_view, (len(a_view), k, n)),
-            out=view(result),
-            alpha=call.alpha,  # type: ignore[arg-type]  # complex only in complex products, which NumPy runs
-            beta=call.beta,  # type: ignore[arg-type]
-            c=None if c is None else view(c),
-            prologue=prologue and prologue.map_arrays(view),
-            epilogue=epilogue and epilogue.map_arrays(view),
-            out_mask=None if out_mask is None else _mask_at(out_mask, batch, index),
-            a_mask=None if a_mask is None else _mask_at(a_mask, batch, index),
-            mask_block=min(call.mask_block, max(m, n, k)),
-            a_resident=a_resident,
-            b_resident=b_resident,
-            threads=None if queue is None else threads.limit(),
-        )
-
-
-def _kernel_dtype(operand: Operand, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """What the operand must be in a product of `dtype`."""
-    own = operand.dtype
-    return own if own is not dtype and dtype == FLOAT32 and is_bfloat16(own) else dtype
+    sizes, dtype = call.sizes, call.dtype
+    a, a_resident = _operand(call.a, dtype if prologue is None else call.a.dtype, queue)
+    b, b_resident = _operand(call.b, dtype, queue)
+    c = None if call.c is None else _broadcast(_operand(call.c, dtype, queue, exactly=True)[0], sizes.shape)
+    # Its arrays still have the call's own axes.
+    whole = Product(
+        a, b, result, call.alpha, call.beta, c, epilogue, call.out_mask, call.a_mask,  # type: ignore[arg-type]
+        call.mask_block, a_resident, b_resident, prologue, None if queue is None else threads.limit(),
+    )  # fmt: skip
+    is_on_host = type(a) is type(result) is np.ndarray and type(c) is not DeviceView
+    is_usual = b.ndim == 2 and sizes.k and is_on_host and call.out_mask is call.a_mask is None
+    if is_usual and (not sizes.batch_shape or _all_merge(_by_rows(whole), len(sizes.batch_shape) + 1)):
+        return [_viewed(whole, methodcaller("reshape", 1, sizes.size // sizes.n, -1), b[None])]
+    return list(_by_batch(_with_all_axes(whole, sizes), sizes.batch_shape))
 
 
 def _operand(
-    operand: Operand, dtype: np.dtype[Any], queue: cl.CommandQueue | None
+    operand: Operand, dtype: np.dtype[Any], queue: cl.CommandQueue | None, exactly: bool = False
 ) -> tuple[Strided, Resident | None]:
+    """In `dtype`, except that kernels read bfloat16 as float32 themselves."""
+    own = operand.dtype
+    if own is not dtype and not exactly and dtype == FLOAT32 and is_bfloat16(own):
+        dtype = own
     if isinstance(operand, np.ndarray):
-        return views.conform(operand, dtype), None
-    owner = operand.astype(dtype)
+        return operand if own is dtype and operand.flags.aligned else views.conform(operand, dtype), None
+    owner = operand if own is dtype else operand.astype(dtype)
     return for_queue(queue, owner), owner
 
 
-def _with_axes(array: Strided, lost_axes: tuple[int, ...]) -> Strided:
-    array = array[..., None] if -1 in lost_axes else array
-    return array[..., None, :] if -2 in lost_axes else array
+def _viewed(whole: Product, view: Callable[[Strided], Strided], b: Strided) -> Product:
+    """The product of `b` and that view of each array that has the rows of `a`."""
+    c, prologue, epilogue = whole.c, whole.prologue, whole.epilogue
+    return Product(
+        view(whole.a), b, view(whole.out), whole.alpha, whole.beta, None if c is None else view(c),
+        epilogue and epilogue.map_arrays(view), whole.out_mask, whole.a_mask, whole.mask_block,
+        whole.a_resident, whole.b_resident, prologue and prologue.map_arrays(view), whole.threads,
+    )  # fmt: skip
 
 
-def _broadcast(array: Strided, shape: tuple[int, ...]) -> Strided:
-    if array.shape == shape:
-        return array
-    return array.broadcast_to(shape) if type(array) is DeviceView else views.broadcast(array, shape)
+def _by_rows(whole: Product) -> list[Strided]:
+    arrays = [whole.a, whole.out] if whole.c is None else [whole.a, whole.out, whole.c]
+    for fused in whole.prologue, whole.epilogue:
+        arrays += fused.arrays if fused else ()
+    return arrays
 
 
-def _batch_indices(batch: tuple[int, ...], arrays: list[Strided], masks: list[Mask]) -> list[tuple[Any, int]]:
+def _with_all_axes(whole: Product, sizes: Sizes) -> Product:
+    """With every batch axis and both matrix axes on each array."""
+    batch, m, n, k = sizes[:4]
+    if k == 0:  # an empty sum is a sum of one zero, which the kernels can do
+        zero, k = np.zeros((1, 1), whole.dtype), 1
+        whole = replace(whole, a=zero, b=zero, a_mask=None, a_resident=None, b_resident=None)
+    out = whole.out if whole.out.ndim == len(sizes.shape) else whole.out[..., None]  # after a reduction
+    return replace(
+        whole,
+        a=_broadcast(whole.a, (*batch, m, k)),
+        b=_broadcast(whole.b[:, None] if whole.b.ndim == 1 else whole.b, (*batch, k, n)),
+        c=None if whole.c is None else _with_axes(whole.c, sizes.lost_axes),
+        out=_with_axes(out, sizes.lost_axes),
+        prologue=whole.prologue and whole.prologue.map_arrays(lambda x: _broadcast(x, (*batch, m, k))),
+        mask_block=min(whole.mask_block, max(m, n, k)),
+    )
+
+
+def _by_batch(whole: Product, batch: tuple[int, ...]) -> Iterator[Product]:
+    by_rows = _by_rows(whole)
+    masks = [mask for mask in (whole.a_mask, whole.out_mask) if mask is not None]
+    for index, axes in _batch_indices(batch, [whole.b, *by_rows], any(mask.ndim > 2 for mask in masks)):
+        b = _merged(whole.b[index], axes)
+        # Many matrices times one b run as one tall matrix, which packs b once and fills more tiles.
+        is_tall = not (b.strides[0] or masks) and _all_merge([array[index] for array in by_rows], axes + 1)
+
+        def view(array: Strided, index: Any = index, axes: int = axes, is_tall: bool = is_tall) -> Strided:
+            return _merged(array[index], axes + 1)[None] if is_tall else _merged(array[index], axes)
+
+        part = replace(
+            whole,
+            out_mask=_mask_at(whole.out_mask, batch, index),
+            a_mask=_mask_at(whole.a_mask, batch, index),
+        )
+        yield _viewed(part, view, b[:1] if is_tall else b)
+
+
+def _batch_indices(batch: tuple[int, ...], arrays: list[Strided], one_by_one: bool) -> list[tuple[Any, int]]:
     """Indices that leave only batch axes which all the arrays can merge without a copy, and how many."""
-    if masks and any(mask.ndim > 2 for mask in masks):
+    if one_by_one:
         return [(index, 0) for index in np.ndindex(batch)]
-    if len(batch) < 2 or all(_merges(array, len(batch)) for array in arrays):
+    if len(batch) < 2 or _all_merge(arrays, len(batch)):
         return [(..., len(batch))]
     longest = batch.index(max(batch))
     others = np.ndindex(batch[:longest] + batch[longest + 1 :])
     return [((*index[:longest], slice(None), *index[longest:]), 1) for index in others]
 
 
-def _merges(array: Strided, axes: int) -> bool:
-    """Whether one stride steps through the leading axes."""
-    step = None
-    for size, stride in zip(array.shape[:axes], array.strides, strict=False):
-        if size > 1:
-            if step is not None and step != size * stride:
-                return False
-            step = stride
+def _all_merge(arrays: list[Strided], axes: int) -> bool:
+    """Whether in each of them one stride steps through the leading axes."""
+    for array in arrays:
+        if not any(array.strides[:axes]) or (type(array) is np.ndarray and array.flags.c_contiguous):
+            continue
+        steps = [step for step in zip(array.shape[:axes], array.strides, strict=False) if step[0] > 1]
+        if any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps)):
+            return False
     return True
 
 
@@ -134,7 +143,18 @@ def _merged(array: Strided, axes: int) -> Strided:
     return array.merge_leading(axes) if type(array) is DeviceView else array.reshape(-1, *array.shape[axes:])
 
 
-def _mask_at(mask: Mask, batch: tuple[int, ...], index: Any) -> Mask | None:
-    if mask.ndim > 2:
+def _with_axes(array: Strided, lost_axes: tuple[int, ...]) -> Strided:
+    array = array[..., None] if -1 in lost_axes else array
+    return array[..., None, :] if -2 in lost_axes else array
+
+
+def _broadcast(array: Strided, shape: tuple[int, ...]) -> Strided:
+    if array.shape == shape:
+        return array
+    return array.broadcast_to(shape) if type(array) is DeviceView else np.broadcast_to(array, shape)
+
+
+def _mask_at(mask: Mask | None, batch: tuple[int, ...], index: Any) -> Mask | None:
+    if mask is not None and mask.ndim > 2:
         mask = views.broadcast(mask, batch + mask.shape[-2:])[index]
-    return None if mask.all() else mask
+    return None if mask is None or mask.all() else mask

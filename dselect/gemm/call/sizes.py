@@ -21,6 +21,7 @@ class Sizes(NamedTuple):
     shape: tuple[int, ...]  # of the product
     size: int
     cost: int  # were it dense
+    scale: tuple[int, ...]  # equal for products that are alike to within a factor of two
 
 
 @lru_cache(maxsize=4096)
@@ -33,15 +34,17 @@ def sizes_of(a: tuple[int, ...], b: tuple[int, ...]) -> Sizes:
     batch_shape, rows, columns = np.broadcast_shapes(a[:-2], b[:-2]), a[-2:-1], b[1:][-1:]
     shape = batch_shape + rows + columns
     size, k = math.prod(shape), a[-1]
+    n, cost = math.prod(columns), size * k + ELEMENT_COST * (math.prod(a) + math.prod(b) + size)
     return Sizes(
         batch_shape=batch_shape,
         m=math.prod(rows),
-        n=math.prod(columns),
+        n=n,
         k=k,
         lost_axes=(-2,) * (not rows) + (-1,) * (not columns),
         shape=shape,
         size=size,
-        cost=size * k + ELEMENT_COST * (math.prod(a) + math.prod(b) + size),
+        cost=cost,
+        scale=tuple(map(int.bit_length, (cost, size, n, k))),
     )
 
 

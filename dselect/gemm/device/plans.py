@@ -13,6 +13,7 @@ from dselect.gemm.device import rowwise, runner
 from dselect.gemm.product import Product
 from dselect.gemm.row_panels import needs_whole_rows
 from dselect.gemm.tuning import winners
+from dselect.opencl.session import CommandError, is_out_of_memory
 from dselect.opencl.workspace import usable, workspace
 
 MOST_PLANS = 1024  # Per device.
@@ -33,8 +34,11 @@ def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product
     if (plan := plans.get(key)) is not None:
         try:
             plan.launch(queue, product)
-        except (cl.Error, DeviceError, MemoryError):  # The runner knows what can be recovered from, and how.
+        except (cl.Error, DeviceError, MemoryError) as error:
             plans.pop(key, None)
+            # The runner can recover from a launch that did not start, or lacked memory, but not from a fault.
+            if isinstance(error, CommandError) and not is_out_of_memory(error):
+                raise
         else:
             note(plan.note)
             return
