@@ -18,14 +18,12 @@ finders: dict[str, Callable[[Any], MemorySpace | None]] = {
 _HOST_ARRAY = np.empty(0)
 
 
-def space_holding(value: Any, likely: MemorySpace | None = None) -> MemorySpace | None:
-    """The space of a device's own array, or `None` for any other value. `likely` is asked first."""
+def space_holding(value: Any) -> MemorySpace | None:
+    """The space of a device's own array, or `None` for any other value."""
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return None
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         return None
-    if likely is not None and _owns(likely, value):
-        return likely
     for base in type(value).__mro__:
         if finder := finders.get(base.__module__.partition(".")[0]):
             return finder(value)
@@ -38,5 +36,8 @@ def is_device_array(value: Any) -> bool:
 
 
 def _owns(space: MemorySpace, value: Any) -> bool:
-    # A simulated memory's arrays are NumPy's, which as arguments are always the host's.
-    return space.holds(value) and not (isinstance(value, np.ndarray) and space.holds(_HOST_ARRAY))
+    try:
+        # A simulated memory's arrays are NumPy's, which as arguments are always the host's.
+        return space.holds(value) and not (isinstance(value, np.ndarray) and space.holds(_HOST_ARRAY))
+    except Exception:  # It may have nothing to do with this call, or still be under construction.
+        return False

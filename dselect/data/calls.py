@@ -12,7 +12,7 @@ from dselect.core.staging import Move
 from dselect.data import mover
 from dselect.data.adoption import space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
-from dselect.data.residents import Resident
+from dselect.data.residents import Resident, snapshot
 from dselect.data.space import Array
 
 __all__ = ["call_arrays", "memory_of"]
@@ -20,9 +20,6 @@ __all__ = ["call_arrays", "memory_of"]
 Arrival = Callable[[BaseException | None], None]
 
 MOST_REMEMBERED_TASKS = 4096
-
-_last_sizes: dict[str, tuple[int, int]] = {}
-"""The bytes that each task last took and returned, by its name, to leave room for its next result."""
 
 
 def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None) -> Any:
@@ -107,6 +104,7 @@ class StagedCall(UnstagedCall):
         super().__init__(name, args, kwargs, on_move)
         self._arrays = {each.copies: None for each in self._residents.values()}
         self._nbytes = sum(array.nbytes for array in self._arrays)
+        self._largest_bytes = max((array.nbytes for array in self._arrays), default=0)
         self._memory: Memory | None = None
         self._reservation: Reservation | None = None
 
@@ -168,9 +166,10 @@ class StagedCall(UnstagedCall):
                 kept[id(item)] = self._kept(item, origin)
         results = [kept[id(item)] for item in items]
         self.result_bytes = sum(each.nbytes for each in results if isinstance(each, Resident))
-        if len(_last_sizes) >= MOST_REMEMBERED_TASKS:
-            _last_sizes.clear()
-        _last_sizes[self.name] = self._nbytes, self.result_bytes
+        if self._memory is not None:
+            if len(self._memory.last_sizes) >= MOST_REMEMBERED_TASKS:
+                self._memory.last_sizes.clear()
+            self._memory.last_sizes[self.name] = self._largest_bytes, self.result_bytes
         if not isinstance(result, tuple):
             return results[0]
         if all(new is old for new, old in zip(results, items, strict=True)):
@@ -215,16 +214,14 @@ class StagedCall(UnstagedCall):
         spare_bytes = 0
         if memory is not None and memory.space.capacity_bytes is not None:
             spare_bytes = max(
-                0, int(min(self._expected_result_bytes(), memory.capacity_bytes - self._nbytes))
+                0, int(min(self._expected_result_bytes(memory), memory.capacity_bytes - self._nbytes))
             )
         return Reservation(memory, self._arrays, spare_bytes, self.on_move)
 
-    def _expected_result_bytes(self) -> int:
-        """In the same proportion to the arguments as last time; at first, as large as the largest of them."""
-        if (last := _last_sizes.get(self.name)) is None:
-            return max((array.nbytes for array in self._arrays), default=0)
-        taken, returned = last
-        return returned * self._nbytes // taken if taken else returned
+    def _expected_result_bytes(self, memory: Memory) -> int:
+        """As large as the largest argument, or in the same proportion to it as last time."""
+        largest, returned = memory.last_sizes.get(self.name, (1, 1))
+        return returned * self._largest_bytes // largest if largest else returned
 
     def _arrived(
         self,
@@ -270,7 +267,7 @@ class StagedCall(UnstagedCall):
             return item
         here = None if self._memory is None else self._memory.space
         if isinstance(item, np.ndarray) and self._is_lent(item):
-            item = item.copy()
+            item = snapshot(item, item.dtype)
         is_here = (
             here is not None
             and hasattr(item, "shape")
@@ -282,7 +279,7 @@ class StagedCall(UnstagedCall):
             kept = Resident.adopt(space, item, origin)
             if kept.host is None or not self._is_lent(kept.host):
                 return kept
-            item = kept.host.copy()
+            item = snapshot(kept.host, kept.dtype)
         elif not isinstance(item, np.ndarray):
             return item
         return Resident(Copies(item.shape, item.dtype, mover.sealed(item), origin))

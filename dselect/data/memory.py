@@ -149,9 +149,13 @@ class Transfer:
     on_move: Observer | None
     is_eviction: bool
     waiters: dict[Reservation, None] = field(default_factory=dict)
-    is_claimed: bool = False
-    """Whether a thread has begun to make it."""
+    claimed_by: int | None = None
+    """The thread that has begun to make it."""
     ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claimed_by is not None
 
 
 class Link:
@@ -185,6 +189,8 @@ class Memory:
         """Those that have room, until a call that is about to run needs it."""
         self.spare_bytes = 0
         """Set aside for results."""
+        self.last_sizes: dict[str, tuple[int, int]] = {}
+        """By a task's name, the bytes of its largest argument and of its result when it last ran here."""
         self._sizes: dict[weakref.ref[Copy], int] = {}
         self._used_bytes = 0
         # A copy can be collected on any thread at any moment, so it only leaves word.

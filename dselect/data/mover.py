@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dselect.core.failures import log
+from dselect.core.failures import ask, drop_locals
 from dselect.core.interrupts import shielded
 from dselect.core.staging import MoveError, MoveReport
 from dselect.data import rules
@@ -52,6 +54,7 @@ def make_room(memory: Memory, nbytes: int, on_move: Observer | None = None) -> N
 
 def free_all(memory: Memory, on_move: Observer | None = None) -> bool:
     """Evict all that is not in use, after an allocation has failed. True if there was anything."""
+    shielded(_apply, rules.drop_prefetches, memory)
     with lock:
         only_copies = {array: None for c in memory.idle_copies() if c.is_only() and (array := c.of())}
     reservation = Reservation(None, only_copies, on_move=on_move)
@@ -103,9 +106,10 @@ def _describe(value: Any) -> str:
 def _forget_lost_copies(reservation: Reservation) -> None:
     for array in reservation.arrays:
         for copy in tuple(array.plain.values()):
-            if copy.value is not None and not copy.memory.space.holds(copy.value):
-                with lock:
-                    rules.forget(copy)
+            with suppress(Exception):  # The move will fail too, and say why.
+                if copy.value is not None and not copy.memory.space.holds(copy.value):
+                    with lock:
+                        rules.forget(copy)
 
 
 def _reserve(reservation: Reservation, replacing: Reservation | None) -> bool:
@@ -167,7 +171,7 @@ def _claim(transfer: Transfer) -> bool:
     with lock:
         if transfer.is_claimed or transfer.ended.is_set():
             return False
-        transfer.is_claimed = True
+        transfer.claimed_by = get_ident()
         transfer.link.remove(transfer)
         return True
 
@@ -189,14 +193,13 @@ def _make_in_turn(transfer: Transfer, started_at: float) -> None:
 
 
 def _make(transfer: Transfer) -> None:
-    if not _claim(transfer):
-        return
     try:
-        value, error = _copy(transfer, None)
-    except BaseException:  # Ctrl-C. Others who wait for the move ask for it again.
-        shielded(_apply, rules.abandon_transfer, transfer)
+        if _claim(transfer):
+            shielded(_apply, rules.end_transfer, transfer, *_copy(transfer, None))
+    except BaseException:  # Ctrl-C, which must not strand others who wait for the move.
+        if transfer.claimed_by == get_ident():
+            shielded(_apply, rules.abandon_transfer, transfer)
         raise
-    shielded(_apply, rules.end_transfer, transfer, value, error)
 
 
 def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError | None]:
@@ -204,25 +207,34 @@ def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError 
     array, link = transfer.array, transfer.link
     source = transfer.source.memory if transfer.source else None
     target = transfer.target.memory if transfer.target else None
-    value = error = None
-    interrupts = (KeyboardInterrupt, SystemExit) if started_at is None else ()
+    is_callers_thread = started_at is None
     with link.turn:
         started_at = link.space.read_clock() if started_at is None else started_at
-        try:
-            value = _moved(transfer)
-        except interrupts:
-            raise
-        except BaseException as cause:
-            if target is not None:
-                error = target.fault(f"could not move {array} to {target.name!r}", cause)
-            elif source is not None:
-                error = source.fault(f"could not read {array} back from {source.name!r}", cause)
+        [(value, cause)] = _attempt(transfer)
         ended_at = link.space.read_clock()
-    report(
-        transfer.on_move,
-        MoveReport(source, target, array.nbytes, started_at, ended_at, transfer.is_eviction, error),
-    )
+    if is_callers_thread and isinstance(cause, KeyboardInterrupt | SystemExit):
+        raise cause
+    error = None
+    if cause is not None and target is not None:
+        error = target.fault(f"could not move {array} to {target.name!r}", cause)
+    elif cause is not None and source is not None:
+        error = source.fault(f"could not read {array} back from {source.name!r}", cause)
+    if transfer.on_move is not None:
+        ask(
+            transfer.on_move,
+            MoveReport(source, target, array.nbytes, started_at, ended_at, transfer.is_eviction, error),
+        )
     return value, error
+
+
+def _attempt(transfer: Transfer) -> Iterator[tuple[Any, BaseException | None]]:
+    # A generator's frame forgets its caller, so the traceback keeps no array alive through the frames above.
+    try:
+        yield _moved(transfer), None
+    except BaseException as cause:
+        del transfer
+        drop_locals(cause)
+        yield None, cause
 
 
 def _moved(transfer: Transfer) -> Any:
@@ -241,11 +253,3 @@ def _moved(transfer: Transfer) -> Any:
         if not free_all(target.memory, transfer.on_move):
             raise
     return checked_upload(space, send())
-
-
-def report(on_move: Observer | None, move: MoveReport) -> None:
-    try:
-        if on_move is not None:
-            on_move(move)
-    except Exception:
-        log.exception("the report of a move raised")

@@ -235,13 +235,15 @@ def resident(array: Any) -> Resident:
             f"resident() was given a {source.ndim}-dimensional array of {source.dtype}; "
             "pass a vector, a matrix or a batch of matrices of numbers"
         )
-    # What is repeated along an axis is copied once.
-    distinct = source[tuple(slice(1) if stride == 0 else slice(None) for stride in source.strides)]
-    snapshot = distinct.astype(source.dtype.newbyteorder("="), order="K")
-    snapshot.flags.writeable = False
-    return Resident.wrap(
-        snapshot if snapshot.shape == source.shape else np.broadcast_to(snapshot, source.shape), ""
-    )
+    return Resident.wrap(snapshot(source, source.dtype.newbyteorder("=")), "")
+
+
+def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A read-only copy, which holds what is repeated along an axis only once."""
+    distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+    copy = distinct.astype(dtype, order="K")
+    copy.flags.writeable = False
+    return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
 def running_observer() -> Observer | None:

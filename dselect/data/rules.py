@@ -12,6 +12,9 @@ from dselect.core.staging import MoveError
 from dselect.data.memory import Copies, Copy, Link, Memory, Reservation, Transfer, next_use
 from dselect.data.space import MemorySpace
 
+# Enough to keep a link busy. More would fill a memory that states no capacity with what can wait.
+MOST_PREFETCHES = 16
+
 
 @dataclass(slots=True)
 class Effects:
@@ -45,7 +48,7 @@ def review(effects: Effects) -> None:
         for reservation in tuple(memory.waiting):
             if not (is_blocked and reservation.can_wait) and not _try_admit(effects, memory, reservation):
                 is_blocked = True
-        while memory.waiting_prefetches and not is_blocked:
+        while memory.waiting_prefetches and not is_blocked and len(memory.prefetches) < MOST_PREFETCHES:
             is_blocked = not _try_admit(effects, memory, next(iter(memory.waiting_prefetches)))
 
 
@@ -70,9 +73,16 @@ def end_transfer(effects: Effects, transfer: Transfer, value: object, error: Mov
 
 def abandon_transfer(effects: Effects, transfer: Transfer) -> None:
     """The thread that was making the move has been interrupted, so it goes back in the queue."""
-    transfer.is_claimed = False
-    for reservation in tuple(transfer.waiters):
-        _await(effects, reservation, transfer)
+    transfer.claimed_by = None
+    if not transfer.ended.is_set() and transfer is not transfer.link.current:
+        transfer.link.needed[transfer] = None
+        _start_next(effects, transfer.link)
+
+
+def drop_prefetches(effects: Effects, memory: Memory) -> None:
+    """The device has less room than it seemed to."""
+    for prefetch in (*memory.prefetches, *memory.waiting_prefetches):
+        release(effects, prefetch)
 
 
 def free_link(effects: Effects, link: Link) -> None:
@@ -195,7 +205,9 @@ def _settle(effects: Effects, reservation: Reservation, space: MemorySpace | Non
 
 
 def _fail(effects: Effects, reservation: Reservation, error: MoveError, space: MemorySpace | None) -> None:
-    reservation.error = error
+    # Each task gets an exception of its own, to which notes and tracebacks are added.
+    own = reservation.error = MoveError(*error.args)
+    own.memory, own.__cause__ = error.memory, error.__cause__
     _let_go(effects, reservation)
     _settle(effects, reservation, space)
 
