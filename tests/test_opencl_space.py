@@ -20,8 +20,15 @@ VIEWS = {
 }
 
 
+@pytest.fixture(scope="module")
+def queues(cl_context):
+    """They are kept, as PoCL's remote driver may crash when a queue that has run nothing is released."""
+    return [cl.CommandQueue(context) for context in (cl_context, cl_context, cl.Context(cl_context.devices))]
+
+
 @pytest.fixture(params=["as it is", "copied", "page-locked"])
-def queue(request, queue, monkeypatch):
+def queue(request, queues, monkeypatch):
+    queue = queues[0]
     space = space_of(queue)
     if request.param != "as it is":
         monkeypatch.setattr(space, "shares_host_memory", False)
@@ -42,13 +49,13 @@ def contents(queue, array):
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_an_array_is_sent_once_and_arrives_dense_on_the_queue(queue, view):
+def test_an_array_is_sent_once_and_arrives_dense_on_the_queue(queue, queues, view):
     kept = ds.resident(view(VALUES))
     there = kept.on(queue)
     assert there is kept.on(queue)
     assert there.queue == queue
     assert np.array_equal(contents(queue, there), view(VALUES))
-    assert kept.on(cl.CommandQueue(queue.context)).data == there.data
+    assert kept.on(queues[1]).data == there.data
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
@@ -63,8 +70,8 @@ def test_adoption_copies_nothing(queue):
     assert ds.resident(own).on(queue) is own
 
 
-def test_an_array_goes_from_one_context_to_another(queue):
-    other = cl.CommandQueue(cl.Context([queue.device]))
+def test_an_array_goes_from_one_context_to_another(queue, queues):
+    other = queues[2]
     there = ds.resident(cl_array.to_device(queue, VALUES)).on(other)
     assert there.context == other.context
     assert np.array_equal(there.get(), VALUES)
@@ -87,8 +94,8 @@ def test_a_pooled_buffer_is_not_reused_while_its_values_can_be_read(queue):
     assert first.data.int_ptr != second.data.int_ptr
 
 
-def test_a_device_that_shares_the_hosts_memory_gets_no_copy(cl_context):
-    queue = cl.CommandQueue(cl_context)
+def test_a_device_that_shares_the_hosts_memory_gets_no_copy(queues):
+    queue = queues[0]
     if not (space_of(queue).shares_host_memory and space_of(queue).workspace.works_in_host_memory):
         pytest.skip("this device has memory of its own")
     kept = ds.resident(VALUES)

@@ -12,7 +12,7 @@ import numpy as np
 
 from dselect.cli import output
 from dselect.cli.sizes import Shape
-from dselect.gemm.residency import Resident, resident
+from dselect.data import Resident, resident
 from dselect.gemm.views import Array, Mask, mask_shape
 from dselect.operations.memory import memory_bytes
 

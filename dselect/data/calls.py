@@ -85,12 +85,8 @@ class UnstagedCall:
 
     def _missing(self, memory: Memory | None) -> Iterator[Copies]:
         for each in self._residents.values():
-            array = each.copies
-            if array.is_in(memory) or (memory is not None and each.has_form_in(memory)):
-                continue
-            # Packing the user's weights is a cost of their first use, even where nothing is copied.
-            if not (array.origin and array.is_in(_own(memory))):
-                yield array
+            if not (each.copies.is_at_hand(memory) or (memory is not None and each.has_form_in(memory))):
+                yield each.copies
 
 
 class StagedCall(UnstagedCall):

@@ -29,8 +29,8 @@ class Copies:
     """All that exists of one array. It ends with its `Resident`, and the copies end with it."""
 
     __slots__ = (
-        "__weakref__", "download", "dtype", "forms", "host", "lost_in", "may_fetch", "nbytes", "origin",
-        "plain", "shape",
+        "__weakref__", "download", "dtype", "forms", "host", "lost_in", "may_fetch", "nbytes", "ndim",
+        "origin", "plain", "shape", "size",
     )  # fmt: skip
 
     def __init__(
@@ -38,14 +38,16 @@ class Copies:
     ) -> None:
         self.shape = shape
         self.dtype = dtype
-        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.ndim = len(shape)
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
         self.host = host
         self.origin = origin
         """The task and the resource that made it, in words. Empty for one that the user gave."""
         self.plain: dict[Memory, Copy] = {}
         """Those that are on their way too."""
-        self.forms: dict[tuple[Memory, Hashable], Copy] = {}
-        """Packed layouts and views, which can always be made again and are never the source of a move."""
+        self.forms: dict[tuple[int, Hashable], Copy] = {}
+        """Packed layouts and views, by the `id` of their space. They are never the source of a move."""
         self.download: Transfer | None = None
         self.may_fetch = True
         """False once a move from device to device has failed."""
@@ -56,6 +58,14 @@ class Copies:
             return self.host is not None
         copy = self.plain.get(memory)
         return copy is not None and copy.value is not None
+
+    def is_at_hand(self, memory: Memory | None) -> bool:
+        """Whether a task that packs it there moves nothing.
+
+        Packing a snapshot counts as a move even in the host's own memory, since only its first use pays for it.
+        """
+        is_shared = memory is not None and memory.space.shares_host_memory
+        return self.is_in(None if is_shared and self.origin else memory)
 
     def sources(self) -> list[Copy]:
         """The copies on devices that can be read: those that have never failed, or else the others."""
@@ -227,7 +237,7 @@ class Memory:
         if form is None:
             of.plain[self] = copy
         else:
-            of.forms[self, form] = copy
+            of.forms[id(self.space), form] = copy
         self._sizes[weakref.ref(copy, self._collected.append)] = nbytes
         self._used_bytes = self.used_bytes + nbytes
         return copy
@@ -237,8 +247,8 @@ class Memory:
         if (of := copy.of()) is not None:
             if of.plain.get(self) is copy:
                 del of.plain[self]
-            elif of.forms.get((self, copy.form)) is copy:
-                del of.forms[self, copy.form]
+            elif of.forms.get((id(self.space), copy.form)) is copy:
+                del of.forms[id(self.space), copy.form]
 
     def idle_copies(self, spared: Container[Copies] = ()) -> list[Copy]:
         """In the order of eviction: duplicates, then only copies; in each, the least recently used first."""

@@ -218,7 +218,7 @@ def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError 
     if cause is not None and target is not None:
         error = target.fault(f"could not move {array} to {target.name!r}", cause)
     elif cause is not None and source is not None:
-        error = source.fault(f"could not read {array} back from {source.name!r}", cause)
+        error = source.fault(f"{array} cannot be read from {source.name!r}", cause)
     if transfer.on_move is not None:
         ask(
             transfer.on_move,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -14,8 +14,9 @@ from numpy.typing import DTypeLike
 
 from dselect.core.backend import backend_for
 from dselect.core.context import local, record_transfer
+from dselect.core.failures import ask
 from dselect.core.pinned import Pinned
-from dselect.core.staging import ResidentBase
+from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
 from dselect.data.adoption import space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of, next_use
@@ -25,6 +26,11 @@ T = TypeVar("T")
 
 _VIEW = "view"
 """The form of an array in a space that shares the host's memory."""
+
+
+def _read_only_attribute(path: str) -> Any:
+    """A property that runs no Python code, as these are read many times in every short product."""
+    return property(attrgetter(path))
 
 
 class Resident(ResidentBase, Pinned):
@@ -41,25 +47,11 @@ class Resident(ResidentBase, Pinned):
         self._derived: dict[Hashable, Resident] = {}
         self._packing = threading.RLock()
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.copies.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.copies.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.copies.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.copies.shape)
-
-    @property
-    def nbytes(self) -> int:  # type: ignore[override]
-        return self.copies.nbytes
+    shape: tuple[int, ...] = _read_only_attribute("copies.shape")
+    dtype: np.dtype[Any] = _read_only_attribute("copies.dtype")
+    ndim: int = _read_only_attribute("copies.ndim")
+    size: int = _read_only_attribute("copies.size")
+    nbytes: int = _read_only_attribute("copies.nbytes")
 
     def get(self) -> Array:
         """The values as a read-only NumPy array, downloaded at most once."""
@@ -115,10 +107,8 @@ class Resident(ResidentBase, Pinned):
             self._token = self._token or os.urandom(16).hex()
         return self._token
 
-    @property
-    def host(self) -> Array | None:
-        """The host's copy, if there is one."""
-        return self.copies.host
+    host: Array | None = _read_only_attribute("copies.host")
+    """The host's copy, if there is one."""
 
     @property
     def home(self) -> MemorySpace | None:
@@ -136,17 +126,21 @@ class Resident(ResidentBase, Pinned):
     def view_in(self, memory: Memory) -> Any:
         """The array as a space that shares the host's memory sees it."""
         space = memory.space
-        return self._form(
-            memory, _VIEW, lambda: (mover.checked_upload(space, space.upload(self.get())), 0), 0
-        )
+        return self._make_form(
+            memory, _VIEW, lambda: (mover.checked_upload(space, space.upload(self.get())), 0)
+        ).value
 
     def form(self, place: Any, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
         """A copy in another layout, in a memory space or a resource's. It is made again if it was evicted.
 
         `make()` gives it and its size in bytes, and must have finished when it returns.
         """
-        memory = memory_of(cast(MemorySpace, _space_and_target(place)[0]))
-        return self._form(memory, key, make, self.nbytes)
+        copy = self.copies.forms.get((id(place), key))
+        if copy is None:
+            memory = memory_of(cast(MemorySpace, _space_and_target(place)[0]))
+            copy = self._make_form(memory, key, make)
+        value: T = _use(copy)
+        return value
 
     def astype(self, dtype: np.dtype[Any]) -> Resident:
         """This array in another dtype, converted once."""
@@ -164,7 +158,7 @@ class Resident(ResidentBase, Pinned):
     def has_form_in(self, memory: Memory) -> bool:
         """Whether it is there packed, converted or as a view."""
         whole = [self, *(other for other in tuple(self._derived.values()) if other.shape == self.shape)]
-        return any(key[0] is memory for each in whole for key in tuple(each.copies.forms))
+        return any(copy.memory is memory for each in whole for copy in tuple(each.copies.forms.values()))
 
     def _derive(self, key: Hashable, make: Callable[[], Array]) -> Resident:
         return self._derived.get(key) or self._derived.setdefault(
@@ -177,36 +171,31 @@ class Resident(ResidentBase, Pinned):
         mover.reserve_now(reservation)
         try:
             if is_moved:
-                _record_move(started, self.nbytes)
+                record_transfer(time.perf_counter() - started, self.nbytes)
             return _use(reservation.held[0]) if memory is not None else None
         finally:
             mover.release(reservation)
 
-    def _form(self, memory: Memory, key: Hashable, make: Callable[[], tuple[T, int]], moved_bytes: int) -> T:
-        copy = self.copies.forms.get((memory, key))
-        if copy is None:
-            with self._packing:
-                copy = self.copies.forms.get((memory, key)) or self._pack(memory, key, make, moved_bytes)
-        return cast(T, _use(copy))
-
-    def _pack(
-        self, memory: Memory, key: Hashable, make: Callable[[], tuple[Any, int]], moved_bytes: int
-    ) -> Copy:
-        mover.make_room(memory, moved_bytes, running_observer())
-        started = time.perf_counter()
-        value, nbytes = make()
-        if moved_bytes:
-            _record_move(started, moved_bytes)
-        mover.make_room(memory, nbytes, running_observer())  # Packing may have padded it.
-        with lock:
-            return memory.add(self.copies, nbytes, value, key)
+    def _make_form(self, memory: Memory, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Copy:
+        space, on_move = memory.space, running_observer()
+        with self._packing:
+            if copy := self.copies.forms.get((id(space), key)):
+                return copy
+            is_view = key is _VIEW
+            mover.make_room(memory, 0 if is_view else self.nbytes, on_move)
+            started_at = space.read_clock()
+            value, nbytes = make()
+            if not is_view and not self.copies.is_at_hand(memory):
+                move = MoveReport(None, memory, self.nbytes, started_at, space.read_clock())
+                record_transfer(move.ended_at - started_at, self.nbytes)
+                if on_move is not None and nbytes:
+                    ask(on_move, move)
+            mover.make_room(memory, nbytes, on_move)  # Packing may have padded it.
+            with lock:
+                return memory.add(self.copies, nbytes, value, key)
 
     # Until their users have switched.
-    on_device = form
-
-    @property
-    def array(self) -> Array:
-        return self.copies.host if self.copies.host is not None else self.get()
+    array = property(get)
 
     def missing_bytes(self, resource: Any) -> int:
         space = _space_and_target(resource)[0]
@@ -257,10 +246,6 @@ def _use(copy: Copy) -> Any:
     if copy.nbytes and (arrays := getattr(local.scope, "arrays", None)) is not None:
         arrays.hold(copy)
     return copy.value
-
-
-def _record_move(started: float, nbytes: int) -> None:
-    record_transfer(time.perf_counter() - started, nbytes)
 
 
 class _AnyKind:

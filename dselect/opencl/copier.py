@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from dselect.opencl import queues
 from dselect.opencl.arrays import Array
 
 # Takes a PCIe link some 0.3 ms, so that the cost of each command stays within a few percent.
@@ -75,6 +76,7 @@ class Copier:
             except cl.Error:
                 vars(self).pop("queue", None)
                 vars(self).pop("_chunks", None)
+                queues.repair_context(self._context, self._device)
                 raise
 
     @functools.cached_property

@@ -18,7 +18,7 @@ import pyopencl.array
 from dselect.data import MemorySpace, mover
 from dselect.data.memory import memory_of
 from dselect.data.residents import running_observer
-from dselect.opencl import programs, source
+from dselect.opencl import programs, queues, source
 from dselect.opencl.arrays import Array
 from dselect.opencl.copier import bytes_of, mapped
 from dselect.opencl.session import is_out_of_memory
@@ -87,7 +87,7 @@ class OpenCLSpace(MemorySpace):
 
     def bind(self, value: CLArray, resource: Any) -> CLArray:
         """Dense and row-major, as kernels assume of `.data`, and on the queue that is waited for."""
-        queue = resource if isinstance(resource, cl.CommandQueue) else self.resource
+        queue = queues.current(resource) if isinstance(resource, cl.CommandQueue) else self.resource
         if value.queue == queue and _is_dense(value):
             return value
         last: CLArray | None = vars(value).get("_dselect_bound")
@@ -170,7 +170,10 @@ def space_of(queue: cl.CommandQueue) -> OpenCLSpace:
 def space_holding(value: Any) -> OpenCLSpace | None:
     if not isinstance(value, CLArray) or value.context is None:
         return None
-    return space_of(value.queue or cl.CommandQueue(value.context))
+    if value.queue is not None:
+        return space_of(value.queue)
+    known = _spaces.get((value.context.int_ptr, value.context.devices[0].int_ptr))
+    return known or space_of(cl.CommandQueue(value.context))
 
 
 def _is_dense(value: CLArray) -> bool:
