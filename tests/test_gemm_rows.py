@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import dselect as ds
 from dselect.gemm import gemm, host, matmul
 from dselect.gemm.device import rowwise
+from dselect.gemm.split import submit as split
 
 
 @pytest.fixture(params=["executor", pytest.param("queue", marks=pytest.mark.opencl)])
@@ -129,16 +130,19 @@ def test_a_reduction_fills_out_and_may_read_it(policy):
     np.testing.assert_allclose(best, expected, rtol=1e-5)
 
 
-def test_a_product_split_over_devices_keeps_its_rows_whole():
-    a, b, weight = sample((700, 300)), sample((300, 2400), seed=1), sample(300, seed=2)
-    options = {"prologue": lambda a: rms_norm(a) * weight, "epilogue": log_sum_exp}
+@pytest.mark.parametrize("shape", [(300, 24), (4, 9, 24), (5, 24)])
+@pytest.mark.parametrize("epilogue", [log_sum_exp, softmax, lambda z: z.astype("f2")])
+def test_a_product_split_over_devices_keeps_its_rows_whole(monkeypatch, shape, epilogue):
+    monkeypatch.setattr(split, "LEAST_MULTIPLY_ADDS", 0)
+    a, b, weight = sample(shape), sample((24, 300), seed=1), sample(shape, seed=2)
     with (
         ThreadPoolExecutor(1) as one,
         ThreadPoolExecutor(1) as other,
         ds.EarliestFinishPolicy([one, other]) as policy,
     ):
-        result = matmul(a, b, policy=policy, **options)
-    np.testing.assert_allclose(result, log_sum_exp((rms_norm(a) * weight) @ b), rtol=1e-4, strict=True)
+        result = matmul(a, b, prologue=lambda a: rms_norm(a) * weight, epilogue=epilogue, policy=policy)
+    np.testing.assert_allclose(result, epilogue((rms_norm(a) * weight) @ b), 2e-3, 1e-4, strict=True)
+    assert shape[0] == 5 or [stats.completed for stats in policy.stats().values()] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,15 @@ __constant ulong ep_two_over_pi[] = {
     0x4f463f669e5fea2d, 0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab,
 };
 
+// The upper word of a pair, shifted left. Two shifts would become an intrinsic that Oclgrind lacks.
+EP_INLINE ulong ep_shift_pair(const ulong high, const ulong low, const int places)
+{
+    return (high << places) + mul_hi(low, 1UL << places);
+}
+
 EP_INLINE ulong ep_bits_of_two_over_pi(const int from)
 {
-    return ep_two_over_pi[from / 64] << from % 64 | ep_two_over_pi[from / 64 + 1] >> 1 >> (63 - from % 64);
+    return ep_shift_pair(ep_two_over_pi[from / 64], ep_two_over_pi[from / 64 + 1], from % 64);
 }
 
 // Payne and Hanek's reduction of a large x, in whole numbers: of 2 / pi it takes only the bits that do not
@@ -27,7 +33,7 @@ static __attribute__((noinline)) EP_PAIR ep_reduce_large_angle(const ep_real x)
     const ulong middle = ep_bits_of_two_over_pi(from + 64);
     const ulong carried = mul_hi(digits, ep_bits_of_two_over_pi(from + 128)), low = digits * middle + carried;
     const ulong high = digits * ep_bits_of_two_over_pi(from) + mul_hi(digits, middle) + (low < carried);
-    const ep_real rest = (ep_real)(long)(high << 2 | low >> 62) + (ep_real)(low << 2) * 0x1p-64f;
+    const ep_real rest = (ep_real)(long)ep_shift_pair(high, low, 2) + (ep_real)(low << 2) * 0x1p-64f;
     const EP_PAIR reduced = {(high + (1UL << 61)) >> 62, rest * (EP_REAL(1.5707963267948966) * 0x1p-64f)};
     return x < 0 ? -reduced : reduced;
 }

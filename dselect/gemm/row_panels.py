@@ -10,8 +10,6 @@ from dselect.opencl.integers import ceil_div, round_up
 # second it takes longer than the multiplication.
 AMPLE_ROWS = 1024
 SCANT_ROWS = 128
-# A panel beyond the usual size is at most this fraction of the array that it saves, or else of `b`.
-FRACTION = 8
 
 _STORED = {"f": "ef", "d": "d"}  # for each accumulator
 
@@ -28,8 +26,8 @@ def follows_kernel(epilogue: Fused) -> bool:
 def row_panels(product: Product, columns: int, usual_elements: int) -> Iterator[tuple[slice, slice]]:
     """The batches and rows of each panel, for intermediate arrays with so many columns."""
     rows = min(product.k, AMPLE_ROWS)
-    if needs_whole_rows(product):
-        rows = min(rows, max(product.batch * product.m // FRACTION, min(product.k // FRACTION, SCANT_ROWS)))
+    if needs_whole_rows(product):  # a small part of the array that it saves, or else of `b`
+        rows = min(rows, max(product.batch * product.m // 8, min(product.k // 4, SCANT_ROWS)))
     rows = max(rows, usual_elements // columns, 1)
     if rows < product.m:
         rows = ceil_div(product.m, ceil_div(product.m, rows))  # all alike, with no sliver at the end
