@@ -43,7 +43,8 @@ class _Array(NamedTuple):
     strides: tuple[int, ...]
 
     def bind(self, value: Array) -> Array:
-        value = conform(value, self.dtype)
+        if value.dtype is not self.dtype or not value.flags.aligned:
+            value = conform(value, self.dtype)
         if value.flags.c_contiguous:
             return np.ndarray(self.view_shape, self.dtype, value, self.offset_bytes, self.strides)
         return _view(value, self.part, self.shape, self.lost_axes)

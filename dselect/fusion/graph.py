@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dselect.fusion.operations import REDUCTIONS, operation_of
+from dselect.fusion.operations import REDUCTIONS, is_floating, operation_of
 
 memoised = lru_cache(maxsize=4096, typed=True)
 
@@ -56,6 +56,10 @@ class Node:
 
 @memoised
 def traced_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Node:
+    if not is_floating(dtype) or not dtype.isnative:
+        raise NotFusable(f"its argument is {dtype}, and only real floating-point ones are fused")
+    if not shape or 0 in shape:
+        raise NotFusable(f"its argument is {'empty' if shape else 'a scalar'}")
     return Node("z", (), dtype, shape, columns=shape[-1])
 
 

@@ -23,6 +23,8 @@ class Structure:
         self.steps = steps
         self.ends_in_reduction = ends_in_reduction
         self.keepdims = keepdims
+        self.dtype = steps[-1].dtype
+        self.array_indices = [step.operands[0] for step in steps if step.operation in ("array", "per_row")]
         self.gated = any(step.operation in ("z1", "z2") for step in steps)
         self.reduces = any(step.operation in REDUCTIONS for step in steps)
         self.accumulator = accumulator(next(step.dtype for step in steps if step.operation in INPUTS))
@@ -53,38 +55,26 @@ class Fused:
     or under a gate to that of one half.
     """
 
-    __slots__ = ("arrays", "structure", "values")
+    __slots__ = ("arrays", "dtype", "gated", "reduces", "structure", "values")
 
     def __init__(self, structure: Structure, values: tuple[Any, ...] = ()) -> None:
         self.structure = structure
         self.values = values
-        self.arrays: list[Array] = [value for value in values if type(value) is np.ndarray]
+        self.arrays: list[Array] = [values[index] for index in structure.array_indices] if values else []
+        self.dtype = structure.dtype  # of the result
+        self.gated = structure.gated  # whether it works on the two column halves, and gives half as many
+        self.reduces = structure.reduces  # whether it needs whole rows
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return self.structure.steps
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Of the result."""
-        return self.structure.steps[-1].dtype
-
-    @property
-    def gated(self) -> bool:
-        """Whether it works on the two column halves, and so gives half as many columns."""
-        return self.structure.gated
-
-    @property
-    def reduces(self) -> bool:
-        """Whether it needs whole rows."""
-        return self.structure.reduces
 
     def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape that the user's function gives for an array of this one."""
         return (*shape[:-1], self.result_columns(shape[-1])) if self.structure.keepdims else shape[:-1]
 
     def result_columns(self, columns: int) -> int:
-        return 1 if self.structure.ends_in_reduction else columns // (1 + self.structure.gated)
+        return 1 if self.structure.ends_in_reduction else columns // (1 + self.gated)
 
     def map_arrays(self, view: Callable[[Array], Array]) -> Fused:
         """The same program on other views of its arrays."""

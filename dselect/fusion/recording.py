@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,13 +20,12 @@ _PLAIN_TYPES = (np.ndarray, np.memmap, list, tuple, bool)  # other subclasses ma
 
 
 class Recording:
-    __slots__ = ("captured", "has_columns", "refusal", "stand_ins", "watched")
+    __slots__ = ("__weakref__", "captured", "has_columns", "refusal", "watched")
 
     def __init__(self, has_columns: bool) -> None:
         self.has_columns = has_columns  # not if the last axis is the rows of a product with a vector
         self.captured: list[Any] = []
         self.watched: list[tuple[Array, bytes]] = []
-        self.stand_ins: list[weakref.ref[Any]] = []
         self.refusal: str | None = None
 
     def refuse(self, reason: str) -> NoReturn:
@@ -41,7 +39,7 @@ class Recording:
         if kind is float or kind is int:
             self.captured.append(value)
             return graph.captured_number(slot, kind)
-        if kind not in _PLAIN_TYPES and not isinstance(value, np.generic) and not _only_converts(kind):
+        if kind not in _PLAIN_TYPES and not _only_converts(kind):
             self.refuse(f"it captures a {kind.__name__}, not a NumPy array or a number")
         array = np.asarray(value)
         if array.nbytes <= SNAPSHOT_BYTES:
@@ -51,22 +49,18 @@ class Recording:
         self.captured.append(array)
         return graph.captured_array(slot, array.shape, array.dtype)
 
-    def check(self) -> None:
-        """Raises NotFusable if the function, now that it has returned, did what no program can."""
-        if self.refusal:  # it caught the error, and took a path that a real array would not
-            raise NotFusable(self.refusal)
-        for stand_in in self.stand_ins:
-            if stand_in() is not None:
-                raise NotFusable("it keeps its argument, or a value computed from it")
+    def check_watched(self) -> None:
         for array, elements in self.watched:
             if _some_elements(array) != elements:
-                raise NotFusable("it changes a large array after using it")
+                self.refuse("it changes a large array after using it")
 
 
+@graph.memoised
 def _only_converts(kind: type) -> bool:
-    """Whether NumPy just takes an array from such an object, as it does from a Resident."""
+    """Whether NumPy just takes an array from such an object, as it does from a scalar or a Resident."""
     overrides = ("__array_ufunc__", "__array_function__", "__array_priority__", "__array_wrap__")
-    return hasattr(kind, "__array__") and not any(hasattr(kind, name) for name in overrides)
+    has_no_say = hasattr(kind, "__array__") and not any(hasattr(kind, name) for name in overrides)
+    return has_no_say or issubclass(kind, np.generic)
 
 
 def _some_elements(array: Array) -> bytes:

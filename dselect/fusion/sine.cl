@@ -22,10 +22,17 @@ EP_INLINE ulong ep_bits_of_two_over_pi(const int from)
     return ep_shift_pair(ep_two_over_pi[from / 64], ep_two_over_pi[from / 64 + 1], from % 64);
 }
 
+// Copies all over an unrolled store would spill registers. In the row kernel, a call would.
+#ifdef ROW_THREADS
+#define EP_SELDOM EP_INLINE
+#else
+#define EP_SELDOM static __attribute__((noinline))
+#endif
+
 // Payne and Hanek's reduction of a large x, in whole numbers: of 2 / pi it takes only the bits that do not
 // give whole circles. Returns the nearest number of quarter turns, modulo 4, and what is left in radians.
 // Drivers have this too, but PoCL 3.1 spoils the other lanes with it, and Rusticl gets doubles wrong.
-static __attribute__((noinline)) EP_PAIR ep_reduce_large_angle(const ep_real x)
+EP_SELDOM EP_PAIR ep_reduce_large_angle(const ep_real x)
 {
     const ulong bits = EP_ONE_TO_BITS(x) & EP_ALL_BUT_SIGN, one = 1UL << EP_FRACTION_BITS;
     const ulong digits = one | (bits & (one - 1));

@@ -22,7 +22,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from dselect.fusion import graph
 from dselect.fusion.binding import bind
 from dselect.fusion.graph import BOOL, Node, NotFusable
-from dselect.fusion.operations import accumulator, is_floating
+from dselect.fusion.operations import accumulator
 from dselect.fusion.program import Fused
 from dselect.fusion.recording import Recording
 
@@ -37,24 +37,26 @@ def trace(
 ) -> Fused:
     """What `function` does to an array of this shape and dtype, with the values it captures now.
 
-    `lost_axes` are the matrix axes, -2 and -1, that vector operands left out of `shape`. The captured
+    `lost_axes` are axes that `shape` lacks, such as the -2 or -1 of a product with a vector. The captured
     arrays get them back. Raises NotFusable.
     """
-    if not is_floating(dtype) or not dtype.isnative:
-        raise NotFusable(f"its argument is {dtype}, and only real floating-point ones are fused")
-    if not shape or 0 in shape:
-        raise NotFusable(f"its argument is {'empty' if shape else 'a scalar'}")
-    recording = Recording(has_columns=-1 not in lost_axes)
+    recording = Recording(-1 not in lost_axes)
+    argument = graph.traced_array(shape, dtype)
     try:
-        result = function(Tracer(recording, graph.traced_array(shape, dtype)))
+        result = function(Tracer(recording, argument))
     except Exception as error:
         raise NotFusable(recording.refusal or f"it raised {type(error).__name__} when traced") from None
+    if recording.refusal:  # the function caught it, and took a path that a real array would not
+        raise NotFusable(recording.refusal)
     if type(result) is not Tracer or result._recording is not recording:
-        raise NotFusable(recording.refusal or "it does not return an array computed from its argument")
-    root = result._node
-    del result
-    recording.check()
-    return bind(root, recording.captured, lost_axes)
+        raise NotFusable("it does not return an array computed from its argument")
+    if recording.watched:
+        recording.check_watched()
+    root, captured, kept = result._node, recording.captured, weakref.ref(recording)
+    del result, recording  # so that only a stand-in can keep the recording alive
+    if kept() is not None:
+        raise NotFusable("it keeps its argument, or a value computed from it")
+    return bind(root, captured, lost_axes)
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
@@ -69,13 +71,12 @@ def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
 class Tracer(NDArrayOperatorsMixin):
     """Stands in for the function's argument, or for an array computed from it."""
 
-    __slots__ = ("__weakref__", "_is_shared", "_node", "_recording")
+    __slots__ = ("_is_shared", "_node", "_recording")
 
     def __init__(self, recording: Recording, node: Node) -> None:
         self._recording = recording
         self._node = node
         self._is_shared = False  # as a view or its base: then a write would reach another stand-in
-        recording.stand_ins.append(weakref.ref(self))
 
     def _record(self, rule: Callable[..., Node], settings: tuple[Any, ...], *operands: Any) -> Tracer:
         """The stand-in for `rule(*settings, *nodes of the operands)`."""
