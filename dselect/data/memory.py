@@ -62,7 +62,7 @@ class Copies:
     def is_at_hand(self, memory: Memory | None) -> bool:
         """Whether a task that packs it there moves nothing.
 
-        Packing a snapshot counts as a move even in the host's own memory, since only its first use pays for it.
+        Packing a snapshot counts as a move even in the host's memory, as only its first use pays for it.
         """
         is_shared = memory is not None and memory.space.shares_host_memory
         return self.is_in(None if is_shared and self.origin else memory)

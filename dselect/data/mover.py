@@ -119,7 +119,7 @@ def _reserve(reservation: Reservation, replacing: Reservation | None) -> bool:
             rules.release(effects, replacing)
         rules.reserve(effects, reservation)
         rules.review(effects)
-        is_there = reservation.is_settled and reservation.error is None
+        is_there = reservation.is_settled and reservation.is_admitted
     if is_there:
         reservation.then = None
     _carry_out(effects, may_call_back=False)

@@ -27,6 +27,8 @@ class Effects:
 
 def reserve(effects: Effects, reservation: Reservation) -> None:
     memory = reservation.memory
+    if reservation.is_settled:  # Another thread has released it already.
+        return
     if memory is None:
         _admit(effects, reservation)
     else:
