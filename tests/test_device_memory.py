@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
+import pyopencl.array
 import pytest
 from gpu_support import SMALL, assert_right, check, normal, product_of, random_product, swiglu, with_masks
 from hypothesis import given
@@ -16,6 +17,7 @@ from dselect.gemm.device import gpu, runner
 from dselect.opencl.copier import Copier
 from dselect.opencl.pool import SMALLEST_BYTES, BufferPool, size_class
 from dselect.opencl.session import Session
+from dselect.opencl.view import DeviceView
 from dselect.opencl.workspace import KEPT_WITHOUT_A_QUEUE, workspace
 
 
@@ -81,6 +83,43 @@ def test_slices_agree_with_numpy(queue, small_slices, batch, shared, kept):
     check(queue, replace(with_masks(product, 12), a=product.a), SMALL, epilogue)
 
 
+def on_device(queue, array):
+    return DeviceView.of(queue, pyopencl.array.to_device(queue, array))
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize("names", ["a b c out", "a b", "out"])
+def test_any_array_may_already_lie_on_the_device(queue, small_slices, monkeypatch, names, split_k):
+    product = random_product(100, 30, 20, beta=2, c=normal((1, 100, 30)))
+    frame = on_device(queue, np.full((1, 102, 33), 7, "float32"))
+    views = {
+        "a": on_device(queue, product.a[:, ::-1].copy())[:, ::-1],
+        "b": on_device(queue, product.b.mT.copy()).mT,
+        "c": on_device(queue, product.c),
+        "out": frame[:, 1:-1, 3:],
+    }
+    moved = replace(product, **{name: views[name] for name in names.split()})
+    launch = runner.multiply(queue, moved, replace(SMALL, split_k=split_k))
+    assert_right(replace(product, out=np.asarray(moved.out)))
+    assert (np.asarray(frame[:, :, :3]) == 7).all()
+
+    copies = []
+    record(monkeypatch, Copier, "upload", lambda: copies.append("up"))
+    record(monkeypatch, Copier, "download", lambda: copies.append("down"))
+    launch(queue, moved)
+    assert ("up" in copies, "down" in copies) == ("c" not in names, "out" not in names)
+
+
+def test_an_output_that_is_only_written_is_never_uploaded(queue, monkeypatch):
+    monkeypatch.setattr(workspace(queue), "works_in_host_memory", False)
+    monkeypatch.setattr(Copier, "upload", None)
+    with Session(queue) as session:
+        buffer = session.write(out := np.empty(5, "float32")).buffer
+        cl.enqueue_fill_buffer(queue, buffer, np.float32(3), 0, out.nbytes).wait()
+    assert buffer.hostbuf is None
+    assert (out == 3).all()
+
+
 def test_a_processor_reads_a_reversed_view_in_place(queue):
     if not workspace(queue).works_in_host_memory:
         pytest.skip("needs a CPU device")
@@ -92,6 +131,8 @@ def test_a_processor_reads_a_reversed_view_in_place(queue):
 
 
 def test_a_driver_that_copies_what_is_off_its_alignment_gets_aligned_memory(queue, monkeypatch):
+    if not workspace(queue).works_in_host_memory:
+        pytest.skip("needs a CPU device")
     monkeypatch.setattr(workspace(queue), "works_at_any_address", False)
     view = normal((1, 1, 64))[..., 1:]
     with Session(queue) as session:

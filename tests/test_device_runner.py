@@ -16,6 +16,8 @@ from dselect.opencl import programs
 from dselect.opencl.pool import BufferPool
 from dselect.opencl.workspace import workspace
 
+NO_MEMORY = cl.MemoryError, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+NO_RESOURCES = cl.RuntimeError, cl.status_code.OUT_OF_RESOURCES
 STORED = replace(SMALL, split_k=2)
 
 
@@ -47,7 +49,12 @@ def driver_error(kind, code):
 
 
 def break_gpu_builds(monkeypatch):
-    monkeypatch.setattr(gpu, "source", lambda *args: "__kernel void gemm() { no_such_name; }")
+    """Of SMALL's blocks."""
+
+    def source(desc, config, *args, source=gpu.source):
+        return source(desc, config, *args) + "no_such_name x;" * (replace(config, split_k=1) == SMALL)
+
+    monkeypatch.setattr(gpu, "source", source)
 
 
 def test_a_stored_config_is_preferred(queue, monkeypatch, ran):
@@ -106,7 +113,7 @@ def test_an_explicit_config_is_never_replaced_and_its_error_has_the_build_log(qu
 
 def test_a_device_on_which_nothing_launches_is_faulty_and_can_recover(queue, monkeypatch):
     def fail(*args):
-        raise driver_error(cl.RuntimeError, cl.status_code.OUT_OF_RESOURCES)
+        raise driver_error(*NO_RESOURCES)
 
     product = random_product(200, 200, 200)
     with monkeypatch.context() as patch:
@@ -134,23 +141,37 @@ def test_a_failed_event_is_a_device_fault(own_queue, monkeypatch, chosen, rows):
         patch.setattr(cl, "enqueue_nd_range_kernel", enqueue_doomed)
         with pytest.raises(ds.DeviceError, match="a command failed"):
             runner.multiply(own_queue, product, chosen)
-    check(own_queue, product, chosen)
+    check(cl.CommandQueue(own_queue.context), product, chosen)  # Mesa fails all that follows on the queue.
 
 
-def limit_allocations(monkeypatch, most_bytes):
+def test_a_passing_failure_does_not_ban_a_config(own_queue, monkeypatch, ran):
+    def fail_once(*args):
+        monkeypatch.setattr(gpu, "prepare", gpu.Launch)
+        raise driver_error(cl.LogicError, cl.status_code.INVALID_OPERATION)
+
+    monkeypatch.setattr(runner, "stored_config", lambda *args: STORED)
+    monkeypatch.setattr(gpu, "prepare", fail_once)
+    a = normal((200, 200))
+    with ds.FixedResourcePolicy([own_queue]) as policy:
+        explained = [policy.submit(gemm, a, a) for _ in range(4)]
+    assert ["ran the 'pipelined'" in each.explain() for each in explained] == [False, False, True, True]
+
+
+def limit_allocations(monkeypatch, most_bytes, error=NO_MEMORY):
     def take(pool, nbytes, take=BufferPool.take):
         if nbytes > most_bytes:
-            raise driver_error(cl.MemoryError, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
+            raise driver_error(*error)
         return take(pool, nbytes)
 
     monkeypatch.setattr(BufferPool, "take", take)
 
 
-def test_a_failed_allocation_frees_residents_and_goes_on_in_smaller_panels(queue, monkeypatch, ran):
+@pytest.mark.parametrize("error", [NO_MEMORY, NO_RESOURCES], ids=["most drivers", "Intel's"])
+def test_a_failed_allocation_frees_residents_and_goes_on_in_smaller_panels(queue, monkeypatch, ran, error):
     weights = resident(normal((1, 8, 8)))
     check(queue, product_of(normal((1, 8, 8)), weights.get(), b_resident=weights), SMALL)
     assert weights.missing_bytes(queue) == 0
-    limit_allocations(monkeypatch, 2 * 2**20)
+    limit_allocations(monkeypatch, 2 * 2**20, error)
     check(queue, random_product(1000, 1000, 4), SMALL)
     assert weights.missing_bytes(queue) > 0
     assert len(ran) > 3

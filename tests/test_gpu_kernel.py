@@ -24,8 +24,8 @@ from hypothesis import strategies as st
 
 from dselect.gemm import GemmDesc, gemm, get_best_config, hardware, resident
 from dselect.gemm.arch import cdna_mfma, gpu_cost
-from dselect.gemm.device import gpu_operands, runner
-from dselect.opencl import programs
+from dselect.gemm.device import gpu, gpu_operands, runner
+from dselect.opencl import programs, watchdog
 from dselect.opencl.session import Session
 from dselect.opencl.workspace import workspace
 
@@ -71,6 +71,47 @@ def test_float16_accumulates_in_float32(queue, chosen):
     product = product_of(a, np.ones((1, 6000, 1), "float16"))
     runner.multiply(queue, product, chosen)
     assert product.out.item() == 1
+
+
+@pytest.mark.parametrize("halves", ["ab", "a", "b"])
+def test_bfloat16_is_widened_and_a_float32_beside_it_is_not_rounded(queue, halves):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    a = normal((35, 50), bfloat16 if "a" in halves else "float32")
+    b = normal((21, 50), bfloat16 if "b" in halves else "float32").T
+    for weights in b, resident(b):
+        result = gemm.run(queue, a, weights, config=SMALL)
+        assert result.dtype == np.float32
+        np.testing.assert_allclose(result, a.astype(float) @ b.astype(float), atol=1e-5)
+
+
+@pytest.mark.parametrize("chosen", [SMALL, SPLIT])
+def test_an_epilogue_may_end_in_a_cast_to_half_precision(queue, chosen):
+    a, b = normal((35, 50)).round(), normal((50, 21)).round()
+    result = gemm.run(queue, a, b, epilogue=lambda z: (z * 0.3).astype(np.float16), config=chosen)
+    np.testing.assert_array_equal(result, (a @ b * 0.3).astype(np.float16), strict=True)
+
+
+def test_a_long_product_is_cut_into_launches_that_a_watchdog_allows(queue, monkeypatch):
+    product = random_product(300, 200, 64, batch=2)
+    check(queue, product, SMALL)
+    units, groups, launch = workspace(queue).hardware.compute_units, [], Session.launch
+
+    def record(session, kernel, size, group, *args):
+        groups.extend([size[0] // group[0]] * (kernel.function_name == "gemm"))
+        launch(session, kernel, size, group, *args)
+
+    monkeypatch.setattr(Session, "launch", record)
+    monkeypatch.setitem(watchdog.MOST_MULTIPLY_ADDS, 4, 3 * SMALL.block_m * SMALL.block_n * 64)
+    product.out[...] = np.nan
+    check(queue, product, SMALL)
+    assert (max(groups), sum(groups)) == (min(3 * units, 260), 260)
+
+
+def test_no_work_group_takes_all_of_a_very_deep_product(queue):
+    """Besides a watchdog, llvmpipe needs that: it silently ends a thread's loops after 65,535 turns."""
+    a, b = np.ones((2, 2**19), "float32"), np.ones((2**19, 3), "float32")
+    assert gpu.splits(2**19, SMALL) == 16
+    assert (gemm.run(queue, a, b, config=SMALL) == 2**19).all()
 
 
 def test_a_config_for_one_shape_runs_any_other_through_gemm(queue):

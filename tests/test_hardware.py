@@ -138,9 +138,7 @@ def test_local_memory_that_is_only_pretended_is_not_used():
         ("AMD", "AMD Radeon RX 7900 XTX (radeonsi, navi31, LLVM 17.0.6)", 96, 48, 128),
     ],
 )
-def test_units_are_what_holds_a_work_group_whatever_the_driver_counts(
-    vendor, name, reported, units, local_kib
-):
+def test_units_hold_work_groups_whatever_the_driver_counts(vendor, name, reported, units, local_kib):
     limits = hardware(FakeDevice(vendor, name, max_compute_units=reported))
     assert (limits.compute_units, limits.local_bytes_per_unit) == (units, local_kib * 1024)
 

@@ -137,10 +137,8 @@ def _instruction_set(device: "cl.Device") -> str:
 def _nvidia(device: "cl.Device", known: Collection[str]) -> tuple[str, str]:
     major = _optional(device, "compute_capability_major_nv")
     minor = _optional(device, "compute_capability_minor_nv")
-    if major:
-        capability = 10 * major + (minor or 0)
-    else:
-        capability = _first_match(_NVIDIA_PRODUCTS, device.name) or 0
+    by_name = _first_match(_NVIDIA_PRODUCTS, device.name) or 0
+    capability = 10 * major + (minor or 0) if major else by_name
     older = [sm for name in known if name.startswith("sm_") and (sm := int(name[3:])) <= capability]
     return (f"sm_{capability}", f"sm_{max(older)}") if older else ("generic", "generic")
 
