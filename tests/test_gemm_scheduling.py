@@ -5,9 +5,13 @@ import pickle
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 
 import dselect as ds
 from dselect.gemm import GemmDesc, gemm, get_best_config, matmul, resident
@@ -285,6 +289,54 @@ def test_splitting_along_any_axis_keeps_every_option(split_anything, pool, execu
         result = matmul(a, b, mask_block=8, policy=policy, **options)
     np.testing.assert_array_equal(result, matmul(a, b, mask_block=8, **options), strict=True)
     assert sum(counts(policy)) == 2
+
+
+batches = hnp.mutually_broadcastable_shapes(num_shapes=2, max_dims=3, max_side=4).map(lambda each: each[0])
+sizes = st.sampled_from([(8, 8, 8), (40, 6, 5), (3, 50, 7)])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
+@example(((3,), (6, 1)), (8, 8, 8), (True, False), ("f4", "f4"), None)
+@given(
+    batches,
+    sizes,
+    st.tuples(st.booleans(), st.booleans()),
+    st.sampled_from([("f4", "f4"), ("f2", "f2"), ("f4", "f2")]),
+    st.sampled_from([None, halve]),
+)
+def test_splitting_residents_and_broadcasting_go_together(
+    split_anything, executor, batches, sizes, are_resident, dtypes, function
+):
+    m, n, k = sizes
+    a, b = (
+        integers(*batches[0], m, k).astype(dtypes[0]),
+        integers(*batches[1], k, n, seed=1).astype(dtypes[1]),
+    )
+    operands = [
+        resident(x) if is_resident else x for x, is_resident in zip((a, b), are_resident, strict=True)
+    ]
+    with ThreadPoolExecutor(1) as other, ds.EarliestFinishPolicy([executor, other]) as policy:
+        for _ in range(2):
+            result = matmul(*operands, prologue=function, epilogue=function, policy=policy)
+            np.testing.assert_array_equal(result, a @ b / (4 if function else 1), strict=True)
+    assert sum(counts(policy)) > 2
+
+
+def test_any_policy_that_forecasts_may_split(executor):
+    class Forecaster(ds.RoundRobinPolicy):
+        def forecast(self, task, /, *args, **kwargs):
+            seconds = max(task.work(*args, **kwargs)) * 1e-10
+            return [
+                SimpleNamespace(
+                    candidate=each, seconds=seconds, wait_seconds=0, finish_seconds=seconds, is_timed=True
+                )
+                for each in self.candidates
+            ]
+
+    a = integers(512, 512)
+    with ThreadPoolExecutor(1) as other, Forecaster([executor, other]) as policy:
+        np.testing.assert_array_equal(matmul(a, a, policy=policy), a @ a)
+    assert counts(policy) == [1, 1]
 
 
 def test_small_products_and_policies_without_a_model_are_not_split(executor):
