@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from dselect.backends.discovery import discover
 from dselect.core.backend import BackendBase
 from dselect.core.context import current_resource
+from dselect.core.decorator import task
 from dselect.core.errors import DeviceError, DselectWarning, NoResourceError, SubmitTimeoutError
 from dselect.core.policy import DEFERRED, PolicyBase
 from dselect.core.selection import Report
@@ -21,9 +22,7 @@ from dselect.policies import (
 from dselect.tracing import Trace
 
 if TYPE_CHECKING:
-    from dselect.data import MemorySpace as MemorySpace
-    from dselect.data import Resident as Resident
-    from dselect.data import resident as resident
+    from dselect.data import MemorySpace, Resident, resident
 else:
 
     def __getattr__(name: str) -> object:
@@ -42,9 +41,11 @@ __all__ = [
     "DynamicLoadPolicy",
     "EarliestFinishPolicy",
     "FixedResourcePolicy",
+    "MemorySpace",
     "NoResourceError",
     "PolicyBase",
     "Report",
+    "Resident",
     "RoundRobinPolicy",
     "Submission",
     "SubmitTimeoutError",
@@ -52,4 +53,6 @@ __all__ = [
     "Trace",
     "current_resource",
     "discover",
+    "resident",
+    "task",
 ]

@@ -136,5 +136,8 @@ class LearningPolicy(PolicyBase):
 
     def forecast(self, task: Runnable, /, *args: Any, **kwargs: Any) -> list[Forecast]:
         """What this call would take on each resource that could run it now. It places nothing."""
-        with self._preview(task, args, kwargs) as request:
+
+        def look(request: Request) -> list[Forecast]:
             return self._forecasts(self._model.look_up(request), request, request.candidates)
+
+        return self.preview(look, task, *args, **kwargs)

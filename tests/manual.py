@@ -48,7 +48,7 @@ def eventually(condition, seconds=10):
 
 
 def waiting_callers(policy):
-    return sum(map(len, policy._PolicyBase__dispatcher.line.queues.copy().values()))
+    return len(policy._PolicyBase__scheduler.placer.callers.of)
 
 
 class Caller(threading.Thread):

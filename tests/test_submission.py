@@ -155,11 +155,3 @@ def test_explain_says_why_others_were_left_out(manual):
     assert "chose 'b'" in text
     assert "'a' was at capacity" in text
     assert "'c' is too small" in text
-
-
-def test_a_submission_is_not_an_argument(policy):
-    first = policy.submit(ECHO)
-    with pytest.raises(TypeError, match="result"):
-        policy.submit(ECHO, first)
-    with pytest.raises(TypeError, match="result"):
-        policy.submit(ECHO, value=first)

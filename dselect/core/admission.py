@@ -1,105 +1,172 @@
-"""From a request to a started job: one attempt, or attempts in line, for threads and for coroutines."""
+"""From a call to its submission, for each way of calling, on threads and in coroutines."""
 
 from __future__ import annotations
 
 import threading
+import time
 from typing import Any
 
-from dselect.core.context import local
-from dselect.core.dispatcher import Dispatcher
+from dselect.core import dependencies
+from dselect.core.callers import Caller
+from dselect.core.errors import SubmitTimeoutError
 from dselect.core.interrupts import shielded
-from dselect.core.job import Job
-from dselect.core.line import Waiter
-from dselect.core.selection import Request
+from dselect.core.keys import launcher_name
+from dselect.core.launchers import BlockingLaunchers
+from dselect.core.record import Record
+from dselect.core.scheduler import Scheduler
 from dselect.core.submission import Submission
-from dselect.core.wakeups import ThreadBell, loop_bell
+from dselect.core.wakeups import ThreadWakeup, loop_wakeup
 
 # How long a launcher holds back for an earlier one, whose event loop may have stopped.
 LAUNCH_ORDER_SECONDS = 0.1
 
 
-def try_admit(dispatcher: Dispatcher, request: Request) -> Submission[Any] | None:
-    try:
-        job = shielded(_attempt, dispatcher, request)
-        return None if job is None else job.start()
-    except BaseException:
-        _withdraw(request)
-        raise
+class Admission:
+    """If a caller is interrupted it will never see its submission, so whatever has not run is withdrawn."""
 
+    def __init__(self, scheduler: Scheduler, timeout_seconds: float | None) -> None:
+        self._scheduler = scheduler
+        self._timeout_seconds = timeout_seconds
+        self._blocking_launchers = BlockingLaunchers()
+        self._latest_launch: threading.Event | None = None
+        """Set once the latest launcher from a coroutine has begun."""
 
-def admit(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Submission[Any]:
-    try:
-        return (_first_attempt(dispatcher, request) or _wait(dispatcher, request, timeout)).start()
-    except BaseException:
-        _withdraw(request)
-        raise
+    def record(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Record, list[Any]]:
+        """The call's record, and its inputs, unless all have succeeded and it is prepared."""
+        self._scheduler.check_open()
+        record = Record(self._scheduler, task, args, kwargs)
+        if inputs := dependencies.inputs_of(record):
+            record.waited_for = tuple([each._order for each in inputs])
+            record.submission._history.append(dependencies.WaitedFor([each._name for each in inputs]))
+            if not all(map(dependencies.has_succeeded, inputs)):
+                self._scheduler.resources.screen(record, has_inputs=False)
+                return record, inputs
+            dependencies.take_results(record)
+        record.prepare()
+        return record, []
 
+    def enqueue(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any]:
+        submission = record.submission
+        try:
+            self._scheduler.enqueue(record, inputs)
+        except BaseException:
+            self._scheduler.leave(record)
+            raise
+        return submission
 
-async def admit_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Submission[Any]:
-    try:
-        job = _first_attempt(dispatcher, request) or await _wait_async(dispatcher, request, timeout)
-        return await _launch_off_loop(dispatcher, job) if request.is_launcher else job.start()
-    except BaseException:
-        _withdraw(request)
-        raise
+    def try_submit(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any] | None:
+        if inputs:
+            has_failed = any(each.done() and not dependencies.has_succeeded(each) for each in inputs)
+            if has_failed:
+                return self.enqueue(record, inputs)
+            record.drop()
+            return None
+        submission = record.submission
+        try:
+            if not self._scheduler.try_place(record, False):
+                record.drop()
+                return None
+            if record.is_launcher:
+                self._launch(record)
+        except BaseException:
+            self._scheduler.leave(record)
+            raise
+        return submission
 
+    def submit(
+        self, record: Record, inputs: list[Submission[Any]], runs_here: bool = False
+    ) -> Submission[Any]:
+        if inputs:
+            return self.enqueue(record, inputs)
+        submission = record.submission
+        try:
+            if not self._scheduler.try_place(record, runs_here):
+                self._wait(record)
+            if record.is_launcher:
+                self._launch(record)
+        except BaseException:
+            self._scheduler.leave(record)
+            raise
+        return submission
 
-async def _launch_off_loop(dispatcher: Dispatcher, job: Job) -> Submission[Any]:
-    """A launcher may block or build a kernel. Threads wake in any order, so each lets the one before go."""
-    import anyio.to_thread
+    async def submit_async(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any]:
+        if inputs:
+            return self.enqueue(record, inputs)
+        submission = record.submission
+        try:
+            if record.is_launcher or not self._scheduler.try_place(record, False):
+                await self._wait_async(record)
+        except BaseException:
+            self._scheduler.leave(record)
+            raise
+        return submission
 
-    begun = threading.Event()
-    earlier, dispatcher.latest_launch = dispatcher.latest_launch, begun
+    def _wait(self, record: Record) -> None:
+        deadline, wakeup = self._deadline(), ThreadWakeup()
+        caller = Caller(wakeup, is_coroutine=False)
+        self._scheduler.join(record, caller)
+        while not self._scheduler.collect(record, caller, True):
+            if (left := self._seconds_left(record, deadline)) != 0:
+                wakeup.sleep(left)
 
-    def launch() -> Submission[Any]:
-        if earlier is not None:
-            earlier.wait(LAUNCH_ORDER_SECONDS)
-        begun.set()
-        return job.start()
+    async def _wait_async(self, record: Record) -> None:
+        deadline, wakeup = self._deadline(), loop_wakeup()
+        caller = Caller(wakeup, is_coroutine=True)
+        self._scheduler.join(record, caller)
+        while True:
+            if not self._scheduler.collect(record, caller, True):
+                if (left := self._seconds_left(record, deadline)) != 0:
+                    await wakeup.sleep(left)
+            elif not record.is_launcher or await self._launch_off_loop(record, caller):
+                return
 
-    try:
-        return await anyio.to_thread.run_sync(launch, abandon_on_cancel=True)
-    finally:
-        begun.set()
+    def _deadline(self) -> float | None:
+        return None if self._timeout_seconds is None else time.monotonic() + self._timeout_seconds
 
+    def _seconds_left(self, record: Record, deadline: float | None) -> float | None:
+        """Once there are none, the caller is turned away, unless its task has just been placed."""
+        left = None if deadline is None else max(deadline - time.monotonic(), 0.0)
+        if left == 0:
+            message = (
+                f"no resource took task {record.name!r} within {self._timeout_seconds:g} s, so it has not "
+                "run: raise submit_timeout or capacity, or submit less"
+            )
+            self._scheduler.time_out(record, SubmitTimeoutError(message))
+        return left
 
-def _attempt(
-    dispatcher: Dispatcher, request: Request, waiter: Waiter | None = None, insist: bool = False
-) -> Job | None:
-    job = dispatcher.attempt(request, waiter, insist)
-    if job is not None and job.queues:
-        job.start()  # Queueing never blocks, so it shares the attempt's shield and keeps the line's order.
-    return job
+    def _launch(self, record: Record) -> None:
+        attempt = self._scheduler.handovers.attempts.get(record)
+        if attempt is None:  # Cancelled by a policy that is closing.
+            return
+        started = time.perf_counter()
+        shielded(attempt.launch)
+        if self._blocking_launchers.is_watching and len(record.eligible) > 1:
+            seconds = time.perf_counter() - started
+            self._blocking_launchers.note(
+                launcher_name(record.task), attempt.candidate, attempt.ended, seconds
+            )
 
+    async def _launch_off_loop(self, record: Record, caller: Caller) -> bool:
+        """A launcher may block or build a kernel. Threads wake in any order, so each lets the one before go.
 
-def _first_attempt(dispatcher: Dispatcher, request: Request) -> Job | None:
-    # A task, launcher or callback that waited might hold the very capacity that it waits for.
-    return shielded(_attempt, dispatcher, request, None, local.parent is not None)
+        It counts as accepted only on its thread, or a loop that blocked before starting that would wait for
+        ever for its own launcher. False if it has lost its place meanwhile.
+        """
+        import anyio.to_thread
 
+        begun = threading.Event()
+        earlier, self._latest_launch = self._latest_launch, begun
 
-def _wait(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
-    bell = ThreadBell()
-    waiter = Waiter(request, bell, timeout, blocks_thread=True)
-    try:
-        while (job := shielded(_attempt, dispatcher, request, waiter)) is None:
-            bell.sleep(waiter.nap_seconds())
-        return job
-    finally:
-        dispatcher.leave(waiter)
+        def launch() -> bool:
+            if earlier is not None:
+                earlier.wait(LAUNCH_ORDER_SECONDS)
+            is_placed = self._scheduler.collect(record, caller, False)
+            begun.set()
+            if is_placed:
+                self._launch(record)
+            return is_placed
 
-
-async def _wait_async(dispatcher: Dispatcher, request: Request, timeout: float | None) -> Job:
-    bell = loop_bell()
-    waiter = Waiter(request, bell, timeout, blocks_thread=False)
-    try:
-        while (job := shielded(_attempt, dispatcher, request, waiter)) is None:
-            await bell.sleep(waiter.nap_seconds())
-        return job
-    finally:
-        dispatcher.leave(waiter)
-
-
-def _withdraw(request: Request) -> None:
-    """The caller was interrupted and will never see its submission, so free the place if nothing has run."""
-    if (job := request.job) is not None:
-        job.withdraw()
+        try:
+            return await anyio.to_thread.run_sync(launch, abandon_on_cancel=True)
+        finally:
+            begun.set()

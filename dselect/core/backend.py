@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import enum
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable
 from concurrent.futures import BrokenExecutor
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 from dselect.core import registry
+from dselect.core.alarms import Alarm, set_real_alarm
 from dselect.core.errors import DeviceError
-from dselect.core.pinned import pinned_arguments
-from dselect.core.selection import Report
-
-if TYPE_CHECKING:
-    from dselect.core.job import Job
-    from dselect.core.task import Task
+from dselect.core.job import Job
 
 HOST_PROCESSOR = "host"
 """The `silicon` of whatever competes for all of this machine's CPU cores."""
+
+
+class Report(enum.Flag):
+    """The reports that a policy needs, or that a back end can give."""
+
+    SUBMISSION = enum.auto()
+    COMPLETION = enum.auto()
+    TIME = enum.auto()
 
 
 class BackendBase(ABC):
@@ -30,6 +36,11 @@ class BackendBase(ABC):
 
     kind: str = ""
     """`task.extend(<kind>=f)` runs here. Without a kind, the back end runs launchers only."""
+    claims_jobs = False
+    """Whether it calls `job.claim` or `job.execute` as a task starts. Until then that can be taken back."""
+    holds_only_enqueued = False
+    """Whether `handover_limit` spares what is not enqueued, as the resource may close first."""
+    missing_report_remedy = "use a policy that does not need it"
 
     @abstractmethod
     def accepts(self, resource: Any) -> bool:
@@ -62,42 +73,50 @@ class BackendBase(ABC):
         """The time in seconds. A simulation overrides it."""
         return time.perf_counter()
 
+    def set_alarm(self, seconds: float, alarm: Alarm) -> None:
+        """Have `alarm.ring()` called within `seconds` on that clock. A simulation overrides it."""
+        set_real_alarm(seconds, alarm)
+
+    def memory_space(self, resource: Any) -> Any:
+        """The `MemorySpace` in which the resource keeps its arrays. `None` is the host's."""
+        return None
+
     def handover_limit(self, resource: Any) -> int | None:
         """The most tasks to hand over at once. dselect holds the rest, and can reorder, move or cancel them.
 
         `None` gives the back end each job as soon as it is placed.
         """
-        return self.concurrency(resource) if self.claims_jobs else None
-
-    def memory_space(self, resource: Any) -> Any:
-        """The `MemorySpace` of a resource that has memory of its own. `None` is the host's."""
-        return None
-
-    claims_jobs = False
-    """Whether tasks wait in this process until the back end calls `job.execute()`."""
-
-    missing_report_remedy = "use a policy that does not need it"
+        return None if self.memory_space(resource) is None else self.concurrency(resource)
 
     def resource_kind(self, resource: Any) -> str:
+        """For a back end whose resources are of several kinds."""
         return self.kind
 
     def call_refusal(
-        self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, resource: Any, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
-        """Why the back end cannot take this call to `resource`."""
+        """Why the back end cannot take this call of a `Task` to `resource`."""
         return None
 
     def bytes_to_transfer(self, resource: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        """The bytes that a call would send to `resource` outside its run time."""
-        return sum(value.missing_bytes(resource) for value in pinned_arguments(args, kwargs))
+        """What the back end itself would send for a call, beside the moves between memory spaces."""
+        return 0
 
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Run a task's implementation to its end in this thread."""
+        """Run a task's implementation to its end in this thread, for `job.run` and `Task.run`."""
         if self.kind == "cpu":
             return implementation(*args, **kwargs)
         return implementation(resource, *args, **kwargs)
+
+    def caller_state(self) -> Any:
+        """What a task needs of the thread that submits it, beyond context variables: `job.caller_state`."""
+        return None
+
+    def caller_turn(self, resource: Any) -> AbstractContextManager[Any] | None:
+        """What a waiting caller must hold to run a task on the idle resource itself. `None` if it may not."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release threads. A policy closes only the back ends that it made."""

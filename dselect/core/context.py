@@ -5,11 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from dselect.core.backend import BackendBase
-    from dselect.core.submission import Submission
+from dselect.core.staging import CallArrays
 
 T = TypeVar("T")
 
@@ -17,12 +15,13 @@ T = TypeVar("T")
 class Scope:
     """One run of a task or launcher, as the code inside it sees it."""
 
-    __slots__ = ("backend", "notes", "resource", "target", "transfer_bytes", "transfer_seconds")
+    __slots__ = ("arrays", "backend", "notes", "resource", "target", "transfer_bytes", "transfer_seconds")
 
-    def __init__(self, resource: Any, target: Any = None, backend: BackendBase | None = None) -> None:
+    def __init__(self, resource: Any, target: Any = None, backend: Any = None) -> None:
         self.resource = resource
         self.target = target
         self.backend = backend
+        self.arrays: CallArrays | None = None
         self.notes: list[str] = []
         self.transfer_seconds = 0.0
         self.transfer_bytes = 0
@@ -39,7 +38,7 @@ class Scope:
 class _Local(threading.local):
     scope: Scope | None = None
     """The task or launcher that this thread is running."""
-    parent: Submission[Any] | None = None
+    parent: Any = None
     """The submission whose task, launcher or done-callback this thread is running."""
     serving: tuple[Any, AbstractContextManager[Any] | None] | None = None
     """The executor or queue whose worker this thread is, and the turn that its tasks hold."""

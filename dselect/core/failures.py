@@ -18,10 +18,11 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class Failure:
-    """An error that is logged unless somebody reads it."""
+    """An error that is logged unless somebody reads it, from its task or from any that waited for that."""
 
-    def __init__(self, task: str, resource: str, error: BaseException) -> None:
-        self._unread: tuple[str, str, BaseException] | None = (task, resource, error)
+    def __init__(self, task: str, resource: str | None, error: BaseException) -> None:
+        self.what = f"task {task!r} failed" + ("" if resource is None else f" on {resource!r}")
+        self._unread = error if isinstance(error, Exception) else None
 
     def mark_read(self) -> None:
         self._unread = None
@@ -29,7 +30,7 @@ class Failure:
     def log_if_unread(self) -> None:
         unread, self._unread = getattr(self, "_unread", None), None
         if unread is not None:
-            log.error("task %r failed on %r, and nobody read its error: %r", *unread, exc_info=unread[-1])
+            log.error("%s, and nobody read its error: %r", self.what, unread, exc_info=unread)
 
     __del__ = log_if_unread
 
@@ -51,6 +52,13 @@ class Failures:
         self._latest.clear()
         self._alive.clear()
         return failures
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Once, since one exception may pass through many tasks. Some, such as frozen dataclasses, take none."""
+    with suppress(Exception):
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
 
 
 def drop_locals(error: BaseException) -> None:

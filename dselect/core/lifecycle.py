@@ -1,4 +1,4 @@
-"""A policy's states, and what becomes of open policies at a fork and at interpreter exit."""
+"""A policy's phases, and what becomes of open policies at a fork and at interpreter exit."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ import gc
 import os
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dselect.core import interrupts
 
-if TYPE_CHECKING:
-    from dselect.core.dispatcher import Dispatcher
 
-
-class State(enum.Enum):
+class Phase(enum.Enum):
     """Each value completes an error message."""
 
     NEW = "has no resources yet: call initialize() first"
@@ -27,38 +24,38 @@ class State(enum.Enum):
     FORKED = "belongs to the parent of this forked process: make a new policy, or start processes with spawn"
 
 
-dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+class Closable(Protocol):
+    def has_work(self) -> bool: ...
+
+    def finish_at_exit(self) -> None: ...
+
+    def close_at_exit(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+policies: weakref.WeakSet[Closable] = weakref.WeakSet()
 exiting = False
 
 
 def _finish_open_work() -> None:
     global exiting
     exiting = True
-    if any(dispatcher.open for dispatcher in list(dispatchers)):
+    if any(policy.has_work() for policy in list(policies)):
         gc.collect()  # A job that nothing refers to can never end, so its policy must not be waited for.
-    for dispatcher in list(dispatchers):
-        if dispatcher.state is State.OPEN:
-            dispatcher.drain()
+    for policy in list(policies):
+        policy.finish_at_exit()
 
 
 def _close_policies() -> None:
-    for dispatcher in list(dispatchers):
-        if dispatcher.state is State.OPEN:
-            dispatcher.policy.close()
-        elif dispatcher.state is State.CLOSING:  # Left by Ctrl-C, so its work is not waited for.
-            dispatcher.release()
+    for policy in list(policies):
+        policy.close_at_exit()
 
 
 def _disown_after_fork() -> None:
     interrupts.adopt_this_thread()
-    for dispatcher in dispatchers:
-        dispatcher.state = State.FORKED
-        dispatcher.lock = threading.RLock()  # Its holder may not have come along.
-        for submission in dispatcher.open:
-            if not submission.done():
-                submission._disown(RuntimeError(f"this submission's policy {State.FORKED.value}"))
-        for failure in dispatcher.failures.take():
-            failure.mark_read()  # They are the parent's to report.
+    for policy in policies:
+        policy.disown()
 
 
 # Executors stop taking work before `atexit` runs, so work is finished from the earlier hook that they use

@@ -15,6 +15,7 @@ class Placement(NamedTuple):
     refusals: Mapping[Candidate, str]
     forced: bool
     explanation: Callable[[], str] | None
+    variant: str | None
 
     def lines(self) -> list[str]:
         names = ", ".join(repr(candidate.name) for candidate in self.offered)
@@ -23,6 +24,8 @@ class Placement(NamedTuple):
         else:
             lines = [f"{self.policy} chose {self.chosen.name!r} from {names}"]
             lines += self.explanation().splitlines() if self.explanation is not None else []
+        if self.variant is not None:
+            lines.append(f"it ran as variant {self.variant!r}")
         left_out = {c: self._why_not_offered(c) for c in self.eligible if c not in self.offered}
         for candidate, reason in sorted(
             {**left_out, **self.refusals}.items(), key=lambda item: item[0].index
@@ -33,4 +36,4 @@ class Placement(NamedTuple):
     def _why_not_offered(self, candidate: Candidate) -> str:
         if candidate not in self.awake:
             return "is resting after device faults"
-        return "was at capacity, wanted by an earlier caller, or had failed this task"
+        return "was at capacity, or had failed this task"

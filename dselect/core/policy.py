@@ -5,21 +5,39 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from numbers import Real
-from typing import Any, Final, Self
+from typing import Any, Final, ParamSpec, Protocol, Self, TypeVar, overload
 
-from dselect.core import lifecycle
-from dselect.core.admission import admit, admit_async, try_admit
+from dselect.core.admission import Admission
 from dselect.core.backend import BackendBase
-from dselect.core.dispatcher import Dispatcher
-from dselect.core.lifecycle import State
+from dselect.core.closing import Closer, SubmissionGroup
+from dselect.core.executor import PolicyExecutor
+from dselect.core.graph import Graph
+from dselect.core.interrupts import shielded
+from dselect.core.lifecycle import Phase
 from dselect.core.lookahead import results_in_order
-from dselect.core.resources import Capacity, Resources, ResourceStats, Roster, RosterOptions
+from dselect.core.resources import Capacity, ResourceOptions, Resources, ResourceSet, ResourceStats
+from dselect.core.scheduler import Scheduler
 from dselect.core.selection import Candidate, Outcome, Report, Request
+from dselect.core.staging import MoveReport
 from dselect.core.submission import Submission
 from dselect.core.task import Task
-from dselect.core.wakeups import loop_bell
+from dselect.core.wakeups import loop_wakeup
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Launcher(Protocol):
+    """Any callable but a `Task`, so that a task with wrong arguments does not type-check as a launcher.
+
+    Types have no "but", so this asks for a method that every object has, and that `Task` disowns.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __sizeof__(self) -> int: ...
+
 
 Runnable = Task | Callable[..., Any]
 
@@ -33,19 +51,6 @@ class Deferred(enum.Enum):
 
 DEFERRED: Final = Deferred.DEFERRED
 """Pass as `resources` to supply them later, through `initialize`."""
-
-
-class SubmissionGroup:
-    """All that a policy has submitted."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Wait for it, without raising tasks' errors. False if `timeout` came first."""
-        if self._dispatcher.state is State.FORKED:
-            self._dispatcher.check_open()
-        return self._dispatcher.drain(timeout)
 
 
 class PolicyBase(ABC):
@@ -76,12 +81,12 @@ class PolicyBase(ABC):
         if submit_timeout is not None and not (isinstance(submit_timeout, Real) and submit_timeout >= 0):
             raise ValueError(f"submit_timeout must be seconds from 0, or None, not {submit_timeout!r}")
         backends = () if backend is None else backend if isinstance(backend, Sequence) else (backend,)
-        self.__options = RosterOptions(adapter, tuple(backends), capacity)
-        self.__submit_timeout = submit_timeout
-        self.__roster: Roster | None = None
-        self.__dispatcher = Dispatcher(self, self.__release)
-        self._watchers = self.__dispatcher.watchers
-        lifecycle.dispatchers.add(self.__dispatcher)
+        self.__options = ResourceOptions(adapter, tuple(backends), capacity)
+        self.__scheduler = Scheduler(self, plans=type(self).plan_impl is not PolicyBase.plan_impl)
+        self.__admission = Admission(self.__scheduler, submit_timeout)
+        self.__closer = Closer(self.__scheduler, self.close, self.close_impl)
+        self._watchers = self.__scheduler.ledger.watchers
+        self._move_watchers = self.__scheduler.ledger.move_watchers
         if resources is not DEFERRED:
             self.initialize(resources)
 
@@ -98,79 +103,130 @@ class PolicyBase(ABC):
     def try_select_impl(self, request: Request) -> Candidate | None:
         """One of `request.candidates`, or `None` to refuse for now."""
 
+    def plan_impl(self, graph: Graph) -> Iterable[Request]:
+        """The enqueued tasks to offer to `try_select_impl` now, in order. A placed one may thereby move."""
+        return graph.ready()
+
     def report_impl(self, report: Outcome) -> None:  # noqa: B027
         """Learn from one of the reports named in `reports`."""
+
+    def report_move_impl(self, request: Request, move: MoveReport) -> None:  # noqa: B027
+        """Learn from an array's move between memory spaces."""
 
     def close_impl(self) -> None:  # noqa: B027
         """Release what `initialize_impl` acquired, once all work has ended."""
 
     def wake(self) -> None:
-        """Tell waiting callers that `try_select_impl` may now answer differently."""
-        self.__dispatcher.wake()
+        """Have the waiting tasks offered again, as `try_select_impl` may now answer differently."""
+        shielded(self.__scheduler.wake)
 
     def now(self) -> float:
         """The time in seconds on the back end's clock, which is virtual in a simulation."""
-        return self.__initialized().candidates[0].backend.read_clock()
+        instant = self.__scheduler.instant
+        return self.__resources().candidates[0].backend.read_clock() if instant is None else instant
+
+    def preview(self, look: Callable[[Request], R], task: Runnable, /, *args: Any, **kwargs: Any) -> R:
+        """Call `look` under the lock with the request that this call would make, and place nothing."""
+        record, inputs = self.__admission.record(task, args, kwargs)
+        if inputs:
+            raise ValueError(f"task {record.name!r} cannot be previewed until its inputs have succeeded")
+
+        def show() -> R:
+            record.candidates = self.__scheduler.ledger.awake(record.eligible)
+            return look(record)
+
+        try:
+            return shielded(self.__scheduler.locked, show)
+        finally:
+            record.drop()
 
     # Resources.
 
     def initialize(self, resources: Resources | None = None) -> None:
         """Supply the resources of a policy that was made with `DEFERRED`."""
-        dispatcher = self.__dispatcher
-        with dispatcher.lock:
-            if dispatcher.state is not State.NEW:
-                raise RuntimeError(f"this {dispatcher.name} {dispatcher.state.value}")
-            self.__roster = roster = Roster(resources, self.__options, self.reports, dispatcher.name)
+        scheduler = self.__scheduler
+        with scheduler.lock:
+            if scheduler.phase is not Phase.NEW:
+                raise RuntimeError(f"this {scheduler.name} {scheduler.phase.value}")
+            scheduler.resources = made = ResourceSet(resources, self.__options, self.reports, scheduler.name)
             try:
-                self.candidates = roster.candidates
+                self.candidates = made.candidates
                 self.initialize_impl()
-                roster.exclude(self.exclude_impl)
+                made.exclude(self.exclude_impl)
             except BaseException:
-                self.__roster = None
-                roster.release()
+                del scheduler.resources
+                made.release()
                 raise
-            dispatcher.subscribe(self.reports)
-            dispatcher.state = State.OPEN
+            scheduler.ledger.subscribe(self.reports)
+            scheduler.phase = Phase.OPEN
 
     @property
     def resources(self) -> list[Any]:
         """The user's own resources, in order, without those that were left out."""
-        return [candidate.resource for candidate in self.__initialized().candidates]
+        return [candidate.resource for candidate in self.__resources().candidates]
 
     def stats(self) -> dict[str, ResourceStats]:
         """What each resource has been given and has done, by name."""
-        with self.__dispatcher.lock:
-            return self.__initialized().stats()
+        return shielded(self.__scheduler.locked, self.__resources().stats)
 
-    # Submitting.
+    # Submitting. A `Submission` among a `Task`'s arguments stands for its result.
 
+    def enqueue(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R]:
+        """Accept the task at once. It is placed when its inputs are ready and the policy takes it."""
+        if not isinstance(task, Task):
+            raise TypeError(
+                f"enqueue takes a Task, not {task!r}: wrap a function with dselect.task(function), or give a "
+                "launcher to submit, since it needs its caller's thread"
+            )
+        return self.__admission.enqueue(*self.__admission.record(task, args, kwargs))
+
+    @overload
+    def try_submit(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R] | None: ...
+    @overload
+    def try_submit(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any] | None: ...
     def try_submit(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any] | None:
         """Make one attempt, and never wait for a resource. `None` means that the task has not run."""
-        return try_admit(self.__dispatcher, self.__request(task, args, kwargs))
+        return self.__admission.try_submit(*self.__admission.record(task, args, kwargs))
 
+    @overload
+    def submit(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R]: ...
+    @overload
+    def submit(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any]: ...
     def submit(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """Wait until a resource takes the task, first come, first served."""
-        return admit(self.__dispatcher, self.__request(task, args, kwargs), self.__submit_timeout)
+        return self.__admission.submit(*self.__admission.record(task, args, kwargs))
 
+    @overload
+    def submit_and_wait(self, task: Task[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def submit_and_wait(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Any: ...
     def submit_and_wait(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:
         """Run the task, and return its result or raise its exception."""
+        if isinstance(task, Task) and task.runs_on_caller and type(self).submit is PolicyBase.submit:
+            return self.__admission.submit(*self.__admission.record(task, args, kwargs), True).result()
         return self.submit(task, *args, **kwargs).result()
 
+    @overload
+    async def submit_async(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R]: ...
+    @overload
+    async def submit_async(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any]: ...
     async def submit_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """`submit` for asyncio and Trio. It neither blocks the event loop nor holds a thread."""
-        request = self.__request(task, args, kwargs)
-        submission = await admit_async(self.__dispatcher, request, self.__submit_timeout)
+        submission = await self.__admission.submit_async(*self.__admission.record(task, args, kwargs))
         try:
-            await loop_bell().sleep(0)  # A loop of calls that never wait must still let others run.
+            await loop_wakeup().sleep(0)  # A loop of calls that never wait must still let others run.
         except BaseException:
             submission.cancel()
             raise
         return submission
 
+    @overload
+    async def submit_and_wait_async(self, task: Task[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    async def submit_and_wait_async(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Any: ...
     async def submit_and_wait_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:
         """`submit_and_wait` for asyncio and Trio. Cancelling it cancels the task, unless that has started."""
-        request = self.__request(task, args, kwargs)
-        submission = await admit_async(self.__dispatcher, request, self.__submit_timeout)
+        submission = await self.__admission.submit_async(*self.__admission.record(task, args, kwargs))
         try:
             await submission._wait_async()
         except BaseException:
@@ -178,47 +234,43 @@ class PolicyBase(ABC):
             raise
         return submission.result()
 
+    @overload
+    def imap(self, task: Task[..., R], /, *iterables: Iterable[Any]) -> Iterator[R]: ...
+    @overload
+    def imap(self, task: Launcher, /, *iterables: Iterable[Any]) -> Iterator[Any]: ...
     def imap(self, task: Runnable, /, *iterables: Iterable[Any]) -> Iterator[Any]:
         """Like `map`: results in order, taking arguments only a bounded way ahead of the reader."""
-        self.__dispatcher.check_open()
+        self.__scheduler.check_open()
         if not iterables:
             raise TypeError("imap needs an iterable of arguments for each of the task's parameters")
-        workers = sum(candidate.concurrency for candidate in self.__initialized().candidates)
-        calls = zip(*iterables, strict=False)
-        return results_in_order((self.submit(task, *args) for args in calls), LOOKAHEAD_PER_WORKER * workers)
+        submissions = (self.submit(task, *args) for args in zip(*iterables, strict=False))
+        return results_in_order(submissions, LOOKAHEAD_PER_WORKER * self.__workers())
+
+    def executor(self) -> PolicyExecutor:
+        """A `concurrent.futures.Executor` over `enqueue`. A plain function runs as a `cpu` task."""
+        self.__scheduler.check_open()
+        return PolicyExecutor(self.enqueue, self.__workers())
 
     def submission_group(self) -> SubmissionGroup:
-        self.__initialized()
-        return SubmissionGroup(self.__dispatcher)
+        self.__resources()
+        return SubmissionGroup(self.__scheduler)
 
     # Closing.
 
     def close(self) -> None:
-        """Wait for work in flight, log errors that nobody read, and release what the policy created."""
-        dispatcher = self.__dispatcher
-        if not dispatcher.stop_accepting():
-            return
-        if dispatcher.inherited_ticket():  # Its own work can neither wait for itself nor join its own thread.
-            dispatcher.close_later()
-        else:
-            dispatcher.drain()
-            self.__release()
+        """Wait for all accepted work, log errors that nobody read, and release what the policy created."""
+        self.__closer.close()
 
     async def aclose(self) -> None:
         """`close` for asyncio and Trio."""
-        import anyio.to_thread
-
-        if self.__dispatcher.stop_accepting():
-            for submission in self.__dispatcher.open.copy():
-                await submission._wait_async()
-            await anyio.to_thread.run_sync(self.close)
+        await self.__closer.aclose()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self.__dispatcher.interrupt()
+            self.__closer.interrupt()
         else:
             self.close()
 
@@ -229,43 +281,13 @@ class PolicyBase(ABC):
         if error is None or isinstance(error, Exception):
             await self.aclose()
         else:  # Cancelled, which is also how Ctrl-C reaches a coroutine.
-            self.__dispatcher.interrupt()
+            self.__closer.interrupt()
 
-    @contextmanager
-    def _preview(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Request]:
-        """A request that is never placed, with the lock held, for forecasts."""
-        request = self.__request(task, args, kwargs)
-        with self.__dispatcher.lock:
-            request.candidates = self.__dispatcher.awake(request)
-            yield request
+    def __resources(self) -> ResourceSet:
+        try:
+            return self.__scheduler.resources
+        except AttributeError:
+            raise RuntimeError(f"this {self.__scheduler.name} {self.__scheduler.phase.value}") from None
 
-    def __release(self) -> None:
-        dispatcher = self.__dispatcher
-        with dispatcher.lock:
-            if dispatcher.state is not State.CLOSING:
-                return
-            dispatcher.state = State.CLOSED
-            failures = dispatcher.failures.take()
-        for failure in failures:
-            failure.log_if_unread()
-        if self.__roster is not None:
-            try:
-                self.close_impl()
-            finally:
-                self.__roster.release()
-
-    def __initialized(self) -> Roster:
-        if self.__roster is None:
-            raise RuntimeError(f"this {self.__dispatcher.name} {self.__dispatcher.state.value}")
-        return self.__roster
-
-    def __request(self, task: Runnable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        self.__dispatcher.check_open()
-        is_launcher = not isinstance(task, Task)
-        if is_launcher and not callable(task):
-            raise TypeError(f"cannot submit {task!r}: give a Task, or a function that takes the resource")
-        if not is_launcher and Submission in map(type, (*args, *kwargs.values())):
-            raise TypeError(f"a Submission is not an argument for {task!r}: pass its .result()")
-        request = Request(task, args, kwargs, is_launcher)
-        self.__initialized().screen(request)
-        return request
+    def __workers(self) -> int:
+        return sum(candidate.concurrency for candidate in self.__resources().candidates)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from dselect.core import registry
+from dselect.core import registry, staging
 from dselect.core.backend import HOST_PROCESSOR, BackendBase, custom_backends
 from dselect.core.errors import NoResourceError, warn
 from dselect.core.selection import Candidate, Report, Request
+from dselect.core.task import missing_implementation
 
 Resources = Iterable[Any] | Mapping[str, Any]
 Capacity = int | Mapping[str, int] | None
@@ -34,7 +35,7 @@ class ResourceStats:
 
 
 @dataclass(frozen=True, slots=True)
-class RosterOptions:
+class ResourceOptions:
     adapter: Callable[[Any], Any] | None
     backends: tuple[BackendBase, ...]
     capacity: Capacity
@@ -58,11 +59,11 @@ class RosterOptions:
         return math.inf if limit is None else limit
 
 
-class Roster:
+class ResourceSet:
     """The candidates of one policy, and what was created to serve them."""
 
     def __init__(
-        self, resources: Resources | None, options: RosterOptions, needs: Report, policy: str
+        self, resources: Resources | None, options: ResourceOptions, needs: Report, policy: str
     ) -> None:
         discovered = resources is None
         named = _named(registry.built_ins.discover() if resources is None else resources)
@@ -76,6 +77,9 @@ class Roster:
         for index, candidate in enumerate(self.candidates):
             candidate.index = index
         _number_silicon(self.candidates)
+        self._by_name: dict[Hashable, Candidate] = {c.name: c for c in self.candidates}
+        backends = {id(c.backend): c.backend for c in self.candidates}.values()
+        self.backends_with_caller_state = [each for each in backends if _overrides(each, "caller_state")]
         self.exclude(lambda candidate: None)
 
     def exclude(self, reason_for: Callable[[Candidate], str | None]) -> None:
@@ -83,30 +87,41 @@ class Roster:
         self._excluded = {c: reason for c in self.candidates if (reason := reason_for(c)) is not None}
         self._usable = tuple(c for c in self.candidates if c not in self._excluded)
         self._kinds = {candidate.kind for candidate in self._usable}
-        self._backends_refuse = any(
-            type(c.backend).call_refusal is not BackendBase.call_refusal for c in self._usable
-        )
+        self._backends_refuse = any(_overrides(c.backend, "call_refusal") for c in self._usable)
 
-    def screen(self, request: Request) -> None:
-        """Work out which resources can run `request`, and why the others cannot."""
-        task, eligible, refusals = request.task, self._usable, self._excluded
-        if not request.is_launcher and (
-            task.accepts is not None
-            or self._backends_refuse
-            or not self._kinds <= task.implementations.keys()
-        ):
-            refusals = dict(refusals)
-            for c in eligible:
-                if reason := (
-                    task.refusal(c.kind, c.target, request.args, request.kwargs)
-                    or c.backend.call_refusal(c.target, task, request.args, request.kwargs)
-                ):
-                    refusals[c] = reason
-            eligible = tuple([c for c in eligible if c not in refusals])
-        if not eligible:
-            reasons = "; ".join(f"{c.name!r} {refusals[c]}" for c in self.candidates)
-            raise NoResourceError(f"no resource can run task {request.name!r}: {reasons}")
-        request.eligible, request.refusals = eligible, refusals
+    def screen(self, request: Request, *, has_inputs: bool = True) -> None:
+        """Work out which resources can run `request`, as far as that is known, and why the others cannot."""
+        task = request.task
+        request.eligible, request.refusals = self._usable, self._excluded
+        if not self._usable:
+            self.rule_out(request, {})
+        if request.is_launcher:
+            return
+        if (on := task.call_options.on) is not None:
+            named = self._named_by(on, request)
+            self.rule_out(request, {c: "is not named in on=" for c in self._usable if c not in named})
+        if not self._kinds <= task.implementations.keys():
+            lacking = [c for c in request.eligible if c.kind not in task.implementations]
+            reasons = {c: missing_implementation(c.kind) for c in lacking}
+        else:
+            reasons = {}
+        if has_inputs and (task.accepts is not None or self._backends_refuse or request.arrays is not None):
+            reasons |= {
+                c: why for c in request.eligible if c not in reasons and (why := _refusal(request, c))
+            }
+        if reasons:
+            self.rule_out(request, reasons)
+
+    def rule_out(self, request: Request, reasons: Mapping[Candidate, str]) -> None:
+        request.refusals = refusals = {**request.refusals, **reasons}
+        request.eligible = tuple([c for c in request.eligible if c not in reasons])
+        if not request.eligible:
+            each = "; ".join(f"{c.name!r} {refusals[c]}" for c in self.candidates)
+            raise NoResourceError(f"no resource can run task {request.name!r}: {each}")
+
+    def caller_states(self) -> Mapping[int, Any]:
+        """By the `id` of each back end that has one."""
+        return {id(backend): backend.caller_state() for backend in self.backends_with_caller_state}
 
     def stats(self) -> dict[str, ResourceStats]:
         counts = [(c, (c.completed, c.failed, c.cancelled, c.in_flight)) for c in self.candidates]
@@ -118,23 +133,49 @@ class Roster:
         for executor in self._own_executors:
             executor.shutdown()
 
-    def _candidate(self, name: str | None, resource: Any, index: int, options: RosterOptions) -> Candidate:
+    def _named_by(self, on: tuple[Any, ...], request: Request) -> set[Candidate]:
+        names = (on,) if on in self._by_name else on  # A name may itself be a tuple.
+        if unknown := [name for name in names if name not in self._by_name]:
+            raise ValueError(
+                f"on= of task {request.name!r} names unknown resources {unknown}: "
+                f"choose from {list(self._by_name)}"
+            )
+        return {self._by_name[name] for name in names}
+
+    def _candidate(self, name: str | None, resource: Any, index: int, options: ResourceOptions) -> Candidate:
         is_bare = any(backend.accepts(resource) for backend in self._own_backends[:-1])
         target = resource if is_bare or options.adapter is None else options.adapter(resource)
         backend = next(b for b in (*options.backends, *self._own_backends) if b.accepts(target))
         kind = backend.resource_kind(target)
         if name is None:
             name = f"{kind or 'resource'}{index}"
-        concurrency = backend.concurrency(target)
-        if not isinstance(concurrency, Integral) or concurrency < 1:
-            raise ValueError(
-                f"{type(backend).__name__}.concurrency gave {concurrency!r} for {name!r}: give 1 or more"
-            )
+        concurrency, limit = backend.concurrency(target), backend.handover_limit(target)
+        for hook, count in (("concurrency", concurrency), ("handover_limit", 1 if limit is None else limit)):
+            if not isinstance(count, Integral) or count < 1:
+                raise ValueError(
+                    f"{type(backend).__name__}.{hook} gave {count!r} for {name!r}: give 1 or more"
+                )
         identity = str(backend.identity(target) or f"{type(target).__qualname__} {name}")
         return Candidate(
             resource, name, index, concurrency, identity, index,
             target=target, backend=backend, kind=kind, capacity=options.capacity_of(name),
+            memory=staging.memory_of(backend.memory_space(target), name),
+            handover_limit=limit, can_take_back=backend.claims_jobs or limit is not None,
         )  # fmt: skip
+
+
+def _overrides(backend: BackendBase, hook: str) -> bool:
+    return getattr(type(backend), hook) is not getattr(BackendBase, hook)
+
+
+def _refusal(request: Request, candidate: Candidate) -> str | None:
+    task, target, args, kwargs = request.task, candidate.target, request.args, request.kwargs
+    reason: str | None = (
+        task.refusal(candidate.kind, target, args, kwargs)
+        or candidate.backend.call_refusal(target, task, args, kwargs)
+        or (None if request.arrays is None else request.arrays.refusal(candidate.memory))
+    )
+    return reason
 
 
 def _named(resources: Resources) -> list[tuple[str | None, Any]]:

@@ -1,42 +1,48 @@
-"""Which failed tasks run again, and where they may go."""
+"""Which failed tasks run again, where they would rather go, and how long they wait for that."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from dselect.core import lifecycle
 from dselect.core.failures import ask
-from dselect.core.job import Job
-from dselect.core.selection import Candidate, Request
-from dselect.core.submission import Submission
+from dselect.core.record import Record
+from dselect.core.selection import Candidate
+
+# A resource that has ended nothing for this long, and for this many of its usual tasks, may be hung.
+PATIENCE_SECONDS = 1.25
+PATIENCE_TASKS = 8
+LONGEST_PATIENCE_SECONDS = 60.0
 
 
-class Retry(NamedTuple):
-    request: Request
-    submission: Submission[Any]
-    tried: tuple[Candidate, ...]
-
-    def offer(self, awake: Sequence[Candidate]) -> Sequence[Candidate]:
-        """Those with room among the untried, or else among all but the latest to fail, or else that one."""
-        others = (
-            [c for c in awake if c not in self.tried]
-            or [c for c in awake if c is not self.tried[-1]]
-            or awake
-        )
-        with_room = [c for c in others if c.in_flight < c.capacity]
-        # A nested task's parent may be holding the capacity, and waiting for it.
-        return with_room or (others if self.submission._parent is not None else ())
-
-
-def retry_after(job: Job, error: BaseException, is_fault: bool) -> Retry | None:
-    request = job.request
-    if (
+def should_retry(record: Record, error: BaseException, is_fault: bool) -> bool:
+    return (
         isinstance(error, Exception)
-        and not request.is_launcher
-        and len(job.tried) < request.task.retries
+        and not record.is_launcher
+        and len(record.tried) < record.task.retries
         and not lifecycle.exiting
-        and ask(request.task.should_retry, error, is_fault)
-    ):
-        return Retry(request.renewed(), job.submission, (*job.tried, job.candidate))
-    return None
+        and ask(record.task.should_retry, error, is_fault)
+    )
+
+
+def preferred(record: Record, awake: Sequence[Candidate]) -> tuple[Candidate, ...]:
+    """The untried resources, or else all but the latest to fail, or else that one."""
+    untried = [each for each in awake if each not in record.tried]
+    return tuple(untried or [each for each in awake if each is not record.tried[-1]] or awake)
+
+
+def patience_left_seconds(record: Record, awaited: Sequence[Candidate]) -> float:
+    """How much longer a retry waits for `awaited`, before it would rather go back to where it failed.
+
+    Going back may waste the attempt, so it waits the longer the more that place looks broken.
+    """
+    failures = record.tried[-1].failures_in_a_row
+    if failures and record.met_fault and len(record.tried) == record.task.retries:
+        patience = LONGEST_PATIENCE_SECONDS
+    else:
+        patience = min(PATIENCE_SECONDS * max(failures, 1) ** 2, LONGEST_PATIENCE_SECONDS)
+    ends_at = max(
+        max(each.progressed_at, record.failed_at) + PATIENCE_TASKS * each.busy_seconds / (each.completed or 1)
+        for each in awaited
+    )
+    return ends_at + patience - awaited[0].backend.read_clock()

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import copy
 import enum
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dselect.core import keys
+from dselect.core.backend import BackendBase, Report
+from dselect.core.sorted_set import SortedSet
+from dselect.core.staging import CallArrays, Memory, Move
+from dselect.core.task import Work
 
-if TYPE_CHECKING:
-    from dselect.core.backend import BackendBase
-    from dselect.core.job import Job
-    from dselect.core.task import Task, Work
+__all__ = ["Candidate", "Outcome", "Report", "Request", "State"]
 
 
-class Report(enum.Flag):
-    """The reports that a policy needs, or that a back end can give."""
+class State(enum.Enum):
+    """Where a task is in its life. A retry, or a task that is taken back from a resource, is ready again."""
 
-    SUBMISSION = enum.auto()
-    COMPLETION = enum.auto()
-    TIME = enum.auto()
+    WAITING = "waiting for its inputs"
+    READY = "ready"
+    PLACED = "placed"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+# Looking up an enum member is slow enough to show in an empty task's round trip.
+WAITING, READY, PLACED, RUNNING, ENDED = State
+UNKNOWN_KEY = object()
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -40,55 +47,76 @@ class Candidate:
     silicon: int
     """Equal for resources that share one processor, and so slow each other."""
     in_flight: int = 0
+    memory: Memory | None = None
+    """The same object for resources that share a memory space. `None` is the host's."""
+    can_take_back: bool = False
+    """Whether a task that is placed here can be moved until it starts."""
 
     # The rest belongs to the core.
     target: Any = field(kw_only=True)
     backend: BackendBase = field(kw_only=True)
     kind: str = field(kw_only=True)
     capacity: float = field(kw_only=True)
+    handover_limit: int | None = None
+    handed_over: int = 0
+    reserved: int = 0
+    """Retries that failed here and wait for another place. They still count against `capacity`."""
     completed: int = 0
     failed: int = 0
     cancelled: int = 0
+    failures_in_a_row: int = 0
     busy_seconds: float = 0.0
-    behind: OrderedDict[Job, None] = field(default_factory=OrderedDict)
-    """The jobs in flight beyond `concurrency`, oldest first."""
+    progressed_at: float = 0.0
+    """When it last ended a task, or stopped being idle."""
+    unstarted: SortedSet[Any] = field(default_factory=SortedSet)
+    """The placed tasks that can still be taken back, most urgent first."""
+    behind: OrderedDict[Any, None] = field(default_factory=OrderedDict)
+    """The tasks in flight beyond `concurrency`, oldest first."""
 
     def __repr__(self) -> str:
         return f"<Candidate {self.name!r} with {self.in_flight} in flight>"
 
 
-class Request:
-    """One call that is looking for a resource. A waiting `submit` offers the same request again."""
+class Request(ABC):
+    """One call, as a policy sees it. It is the same object in every offer and report."""
 
     __slots__ = (
-        "_key", "args", "candidates", "eligible", "explanation", "is_launcher", "job", "kwargs",
-        "memo", "predicted_seconds", "refusals", "task", "work",
+        "_key", "args", "arrays", "can_wait", "candidate", "candidates", "eligible", "explanation",
+        "is_enqueued", "is_launcher", "kwargs", "memo", "order", "predicted_seconds", "priority", "rank",
+        "refusals", "state", "task", "variant", "waited_for", "work",
     )  # fmt: skip
 
+    task: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_launcher: bool
+    is_enqueued: bool
+    """Whether its caller has the submission already, and so is not waiting for it to be placed."""
+    state: State
+    order: int
+    """Grows with each call, and is unique in the process."""
+    waited_for: tuple[int, ...]
+    """The `order` of each of its inputs, finished or not."""
+    priority: float
+    rank: float
+    can_wait: bool
+    """If not, a refusal sends it to the least busy candidate."""
+    work: Work | None
+    arrays: CallArrays | None
     eligible: tuple[Candidate, ...]
     """Every resource that can run the task, whether or not it has room now."""
-    refusals: dict[Candidate, str]
+    refusals: Mapping[Candidate, str]
     candidates: Sequence[Candidate]
     """The eligible resources that have room, in order."""
+    candidate: Candidate | None
+    """Where it is placed now."""
+    _key: Any
 
-    def __init__(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_launcher: bool) -> None:
-        self.task = task
-        self.args = args
-        self.kwargs = kwargs
-        self.is_launcher = is_launcher
-        self.job: Job | None = None
-        """Set from placement until the job ends, so that an interrupted caller can find it."""
-        self.memo: Any = None
-        self.predicted_seconds: float | None = None
-        self.explanation: Callable[[], str] | None = None
-        self.work: Work | None = None
-        self._key: Any = _UNKNOWN
-        # The user's functions run now, so that their errors reach the caller whatever the policy.
-        if not is_launcher:
-            if task.work is not None:
-                self.work = _checked_work(task, task.work(*args, **kwargs))
-            if task.key is not None:
-                self._key = _checked_key(task, task.key(*args, **kwargs))
+    # These are the policy's to set.
+    memo: Any
+    predicted_seconds: float | None
+    explanation: Callable[[], str] | None
+    variant: str | None
 
     @property
     def name(self) -> str:
@@ -101,21 +129,48 @@ class Request:
 
     @property
     def key(self) -> Hashable:
-        """Equal for the calls of one family that cost the same."""
-        if self._key is _UNKNOWN:
+        """Equal for the calls of one family that cost the same. `None` while inputs are missing."""
+        if self._key is UNKNOWN_KEY:
             self._key = self._default_key()
         key: Hashable = self._key
         return key
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has all of its inputs, and no place."""
+        return self.state is READY
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state is ENDED
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Sequence[Request]:
+        """The tasks of this policy that it is still waiting for."""
+
+    @property
+    @abstractmethod
+    def dependents(self) -> Sequence[Request]:
+        """The tasks of this policy that are waiting for it."""
+
+    def variants(self, candidate: Candidate) -> tuple[str, ...]:
+        """The names that `variant` may take there. None, for a task with one function for that kind."""
+        return () if self.is_launcher else tuple(self.task.variants.get(candidate.kind, ()))
+
     def transfer_bytes(self, candidate: Candidate) -> int:
         """How much would have to be sent to `candidate` before the task could start there."""
-        return candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
+        nbytes = candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
+        return nbytes if self.arrays is None else nbytes + self.arrays.missing_bytes(candidate.memory)
 
-    def renewed(self) -> Request:
-        """The same call, without what the policy noted on it, for a retry."""
-        request = copy.copy(self)
-        request.job = request.memo = request.predicted_seconds = request.explanation = None
-        return request
+    def moves(self, candidate: Candidate) -> Sequence[Move]:
+        """Which arrays would have to cross which link between memory spaces."""
+        return () if self.arrays is None else self.arrays.moves(candidate.memory)
+
+    def prefetch(self, candidate: Candidate) -> None:
+        """Start those moves for a ready task, without placing it."""
+        if self.arrays is not None and self.state is READY:
+            self.arrays.prefetch(candidate.memory)
 
     def _default_key(self) -> Hashable:
         if self.is_launcher:
@@ -135,29 +190,8 @@ class Outcome(NamedTuple):
     seconds: float | None = None
     """The run time, without transfers or waiting behind other tasks."""
     error: BaseException | None = None
-    """What the task raised; `concurrent.futures.CancelledError` if it was cancelled."""
+    """What the task raised; `concurrent.futures.CancelledError` if it was cancelled, or taken back."""
     transfer_seconds: float = 0.0
     transfer_bytes: int = 0
     submitted_at: float = 0.0
     ended_at: float = 0.0
-
-
-_UNKNOWN = object()
-
-
-def _checked_work(task: Task, work: Any) -> Work:
-    if isinstance(work, int | float | Real):
-        return work  # type: ignore[return-value]
-    if isinstance(work, tuple | list) and work and all(isinstance(n, int | float | Real) for n in work):
-        return tuple(work)
-    raise TypeError(f"work of task {task.name!r} returned {work!r}: return a number or a tuple of numbers")
-
-
-def _checked_key(task: Task, key: Hashable) -> Hashable:
-    try:
-        hash(key)
-    except TypeError as error:
-        raise TypeError(
-            f"key of task {task.name!r} returned an {error}: return numbers, strings or tuples of them"
-        ) from None
-    return key

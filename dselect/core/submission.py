@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import _thread
-import math
-import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any, Protocol, TypeVar, cast
 
 from dselect.core.context import local
-from dselect.core.interrupts import exposed
-from dselect.core.placement import Placement
-from dselect.core.wakeups import LoopBell, loop_bell
-
-if TYPE_CHECKING:
-    from dselect.core.failures import Failure
-    from dselect.core.job import Job
+from dselect.core.failures import Failure
+from dselect.core.interrupts import exposed, shielded
+from dselect.core.wakeups import ThreadWakeup, Wakeup, loop_wakeup
 
 T = TypeVar("T")
 
-_PENDING, _FINISHED = "PENDING", "FINISHED"
-# How often a waiting worker looks whether a retry has been queued behind it.
-RETRY_CHECK_SECONDS = 0.02
+# `Future`'s own states, which `concurrent.futures.wait` reads.
+_PENDING, _FINISHED, _CANCELLED = "PENDING", "FINISHED", "CANCELLED_AND_NOTIFIED"
+
+
+class Unfinished(Protocol):
+    """What a submission asks of its task's record."""
+
+    def cancel(self) -> bool: ...
+
+    def unfinished_inputs(self) -> Sequence[Submission[Any]]: ...
+
+    def hasten(self) -> bool:
+        """Do what the task needs of a thread that is about to wait for it. False if there was nothing."""
+
+
+class Explained(Protocol):
+    def lines(self) -> list[str]: ...
 
 
 class _StateLock(_thread.RLock):  # type: ignore[misc]  # Final only in the stubs.
@@ -43,24 +50,27 @@ class Submission(Future[T]):
     By the time it is done, its capacity is free and the policy's `stats()` counts it.
     """
 
-    resource: Any
-    """The user's own resource that the task was placed on; after a retry, the latest."""
+    resource: Any = None
+    """The user's own resource that the task was placed on; after a move or a retry, the latest."""
+    resource_name: str | None = None
+    variant: str | None = None
 
-    _job: Job | None = None
     _failure: Failure | None = None
     _started = False
+    _has_called_back = False
+    _dependents: dict[Any, None] | None = None
+    """The records that wait for it, of any policy."""
+    _ticket = 0
+    """Equal for a task and all that it submits, which `drain` waits for as one."""
 
-    def __init__(self, ticket: int, parent: Submission[Any] | None) -> None:
+    def __init__(self, record: Unfinished, name: str, order: int) -> None:
         self._reset()
-        self._ticket = ticket
-        self._parent = parent
+        self._record: Unfinished | None = record
+        self._name = name
+        self._order = order
+        self._parent: Submission[Any] | None = local.parent
         """The submission whose task, launcher or callback made this one, until this one ends."""
-        self._history: list[Placement | list[str]] = []
-        # Plain locks are quicker to wait on than a condition, and Ctrl-C cannot leave one held by mistake.
-        self._until_done = threading.Lock()
-        self._until_called_back = threading.Lock()
-        self._until_done.acquire()
-        self._until_called_back.acquire()
+        self._history: list[Explained | list[str]] = []
 
     def _reset(self) -> None:
         # What `Future.__init__` does, but for its `Condition`, which would cost as much as all of the rest.
@@ -69,18 +79,30 @@ class Submission(Future[T]):
         self._result = self._exception = None
         self._waiters: list[Any] = []
         self._done_callbacks: list[Any] = []
-        self._bells: list[LoopBell] = []
+        # Each waiter has its own, since Ctrl-C can leave a shared lock held.
+        self._wakeups: list[Wakeup] = []
 
     def done(self) -> bool:
-        return self._state != _PENDING  # Having started is `_started`, so that a launcher's can be cancelled.
+        return self._state != _PENDING
+
+    def cancelled(self) -> bool:
+        return self._state == _CANCELLED
+
+    def running(self) -> bool:
+        return self._started and not self.done()
+
+    def cancel(self) -> bool:
+        """Cancel the task and its dependents, unless it has started or its back end cannot give it back."""
+        record = self._record
+        return (record is not None and record.cancel()) or self.cancelled()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the task is done, without raising its error. False if `timeout` came first."""
         if self._state != _PENDING:
             return True
-        if local.serving is not None and (timeout is None or timeout > 0):
-            return self._wait_as_worker(*local.serving, timeout)
-        return _pass_through(self._until_done, timeout)
+        if local.parent is not None and (timeout is None or timeout > 0):
+            return self._wait_inside_task(timeout)
+        return self._wait_until(self.done, timeout)
 
     def result(self, timeout: float | None = None) -> T:
         if self.wait(timeout) and self._state == _FINISHED and self._exception is None:
@@ -91,19 +113,13 @@ class Submission(Future[T]):
             del self  # The traceback holds this frame, and the submission holds the traceback.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self.wait(timeout)
-        error = Future.exception(self, 0)
+        if not self.wait(timeout):
+            raise TimeoutError
+        if self.cancelled():
+            raise CancelledError
         if self._failure is not None:
             self._failure.mark_read()
-        return error
-
-    def cancel(self) -> bool:
-        """Cancel a `Task` that is still queued on a thread executor or an OpenCL queue."""
-        job = self._job
-        return (job is not None and not self._started and job.withdraw()) or self.cancelled()
-
-    def running(self) -> bool:
-        return self._started and not self.done()
+        return self._exception
 
     def add_done_callback(self, fn: Callable[[Submission[T]], object]) -> None:
         def call_as_child(done: Any) -> None:
@@ -114,44 +130,116 @@ class Submission(Future[T]):
             finally:
                 local.parent = outer
 
-        Future.add_done_callback(self, call_as_child)
+        shielded(Future.add_done_callback, self, call_as_child)
 
     def explain(self) -> str:
-        """Why the task went where it did, and what it noted there, as text for people."""
+        """What the task waited for, why it went where it did, and what it noted there, as text for people."""
         lines: list[str] = []
         for entry in self._history:
-            lines += entry.lines() if isinstance(entry, Placement) else entry
+            lines += entry if isinstance(entry, list) else entry.lines()
         return "\n".join(lines)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._result_async().__await__()
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self.cancelled() else "done" if self.done() else "in flight"
+        if self.resource_name is None:
+            return f"<Submission of {self._name!r}, {state if self.done() else 'waiting'}>"
+        return f"<Submission on {self.resource!r}, {state}>"
+
+    # Waiting.
 
     async def _result_async(self) -> T:
         await self._wait_async()
         return self.result()
 
     async def _wait_async(self) -> None:
-        bell = loop_bell()
-        self._bells.append(bell)
+        wakeup = loop_wakeup()
+        self._wakeups.append(wakeup)
         try:
-            await bell.sleep(0 if self.done() else None)
+            await wakeup.sleep(0 if self.done() else None)
+            while not self.done():
+                await wakeup.sleep(None)
         finally:
-            self._bells.remove(bell)
+            self._wakeups.remove(wakeup)
 
-    def _wait_as_worker(
-        self, target: Any, turn: AbstractContextManager[Any] | None, timeout: float | None
-    ) -> bool:
-        """A worker that merely slept would never get to a job that is queued behind it, so it runs that."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not self.done() and (left := deadline - time.monotonic()) > 0:
-            if (job := self._job) is not None and job.queues and job.target is target:
-                job.execute(turn)
-            if self._job is job:
-                _pass_through(self._until_done, min(left, RETRY_CHECK_SECONDS))
-        return self.done()
+    def _wait_until(self, is_over: Callable[[], bool], timeout: float | None) -> bool:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        wakeup = ThreadWakeup()
+        self._wakeups.append(wakeup)
+        try:
+            while not is_over():
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and not left > 0:
+                    return False
+                wakeup.sleep(left)
+            return True
+        finally:
+            self._wakeups.remove(wakeup)
+
+    def _wait_inside_task(self, timeout: float | None) -> bool:
+        """The waiter may hold the thread or the capacity that this task, or one of its inputs, needs."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        needed: list[Submission[Any]] = [self]
+        wakeup = ThreadWakeup()
+        self._wakeups.append(wakeup)
+        try:
+            while not self.done():
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and left <= 0:
+                    return False
+                first = needed[-1]
+                first._wakeups.append(wakeup)
+                try:
+                    if (record := first._record) is None:
+                        needed.pop()
+                    elif inputs := record.unfinished_inputs():
+                        needed += reversed(inputs)
+                    elif not record.hasten():
+                        wakeup.sleep(left)
+                finally:
+                    first._wakeups.remove(wakeup)
+            return True
+        finally:
+            self._wakeups.remove(wakeup)
 
     def _wait_for_callbacks(self, timeout: float | None) -> bool:
-        return _pass_through(self._until_called_back, timeout)
+        return self._wait_until(lambda: self._has_called_back, timeout)
+
+    # For the scheduler.
+
+    def _wake_waiters(self) -> None:
+        for wakeup in tuple(self._wakeups):
+            wakeup.send()
+
+    def _add_dependent(self, record: Any) -> bool:
+        """False if it is done already."""
+        with self._condition:
+            if self._state != _PENDING:
+                return False
+            if self._dependents is None:
+                self._dependents = {}
+            self._dependents[record] = None
+            return True
+
+    def _remove_dependent(self, record: Any) -> None:
+        with self._condition:
+            if self._dependents is not None:
+                self._dependents.pop(record, None)
+
+    def _end(self, result: Any, error: BaseException | None, is_cancelled: bool) -> dict[Any, None] | None:
+        """Be done, without calling back or waking anybody. Gives up the dependents."""
+        with self._condition:
+            if is_cancelled:
+                self._state, hear = _CANCELLED, "add_cancelled"
+            else:
+                self._result, self._exception = result, error
+                self._state, hear = _FINISHED, "add_result" if error is None else "add_exception"
+            for waiter in self._waiters:
+                getattr(waiter, hear)(self)
+            dependents, self._dependents, self._record = self._dependents, None, None
+        return dependents
 
     def _lineage(self) -> Iterator[Submission[Any]]:
         link: Submission[Any] | None = self
@@ -159,36 +247,7 @@ class Submission(Future[T]):
             yield link
             link = link._parent
 
-    def _invoke_callbacks(self) -> None:
-        self._until_done.release()
-        for bell in tuple(self._bells):
-            bell.ring()
-        if self._done_callbacks:
-            Future._invoke_callbacks(self)  # type: ignore[attr-defined]
-
     def _disown(self, error: Exception) -> None:
         """In a forked child, where the task will never end and its callbacks are the parent's business."""
         self._reset()
-        self._job = None
-        self._until_done.acquire(blocking=False)
-        self.set_exception(error)
-
-    def _end_cancelled(self) -> None:
-        try:
-            Future.cancel(self)
-        finally:
-            self.set_running_or_notify_cancel()  # `concurrent.futures.wait` hears of it only through this.
-
-    def __repr__(self) -> str:
-        state = "cancelled" if self.cancelled() else "done" if self.done() else "in flight"
-        return f"<Submission on {self.resource!r}, {state}>"
-
-
-def _pass_through(gate: threading.Lock, timeout: float | None) -> bool:
-    if timeout is None:
-        with gate:
-            return True
-    if not gate.acquire(timeout=min(max(timeout, 0.0), threading.TIMEOUT_MAX)):
-        return False
-    gate.release()
-    return True
+        self._end(None, error, is_cancelled=False)

@@ -1,4 +1,4 @@
-"""Bells: any thread rings one, and its owner, a thread or a coroutine, wakes. An early ring is kept."""
+"""Any thread sends a wake-up, and its owner, a thread or a coroutine, wakes. An early one is kept."""
 
 from __future__ import annotations
 
@@ -15,39 +15,49 @@ if TYPE_CHECKING:
     import anyio
 
 
-class Bell(Protocol):
-    def ring(self) -> bool:
-        """Wake the owner without blocking. False if it can never wake again."""
+class Wakeup(Protocol):
+    def send(self) -> object:
+        """Wake the owner, without blocking."""
+
+    def is_abandoned(self) -> bool:
+        """Whether the owner has been cancelled in its sleep, or can never wake again."""
 
 
-class ThreadBell:
+class ThreadWakeup:
     def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
+        self._sent: SimpleQueue[None] = SimpleQueue()
 
-    def ring(self) -> bool:
-        if self._rings.empty():
-            self._rings.put(None)
-        return True
+    def send(self) -> None:
+        self._sent.put(None)
+
+    def is_abandoned(self) -> bool:
+        return False
 
     def sleep(self, seconds: float | None) -> None:
+        if seconds is None:
+            self._sent.get()
+            return
         with suppress(Empty):
-            self._rings.get(timeout=None if seconds is None else min(seconds, TIMEOUT_MAX))
+            self._sent.get(timeout=min(max(seconds, 0.0), TIMEOUT_MAX))
 
 
-class LoopBell(ABC):
-    """Its owner is a coroutine. An early ring is kept because the loop delivers it only once that sleeps.
+class LoopWakeup(ABC):
+    """Its owner is a coroutine. An early one is kept because the loop delivers it only once that sleeps.
 
-    The loop is called directly: anyio's `from_thread` would block the ringer until the loop had answered.
+    The loop is called directly: anyio's `from_thread` would block the sender until the loop had answered.
     """
 
     __slots__ = ()
 
-    def ring(self) -> bool:
+    def send(self) -> bool:
         try:
             self._schedule_wake()
         except RuntimeError:  # The loop has closed.
             return False
         return True
+
+    @abstractmethod
+    def is_abandoned(self) -> bool: ...
 
     @abstractmethod
     def sleep(self, seconds: float | None) -> Awaitable[None]: ...
@@ -56,20 +66,20 @@ class LoopBell(ABC):
     def _schedule_wake(self) -> None: ...
 
 
-def loop_bell() -> LoopBell:
-    """A bell for the calling coroutine, on asyncio or Trio."""
+def loop_wakeup() -> LoopWakeup:
+    """A wake-up for the calling coroutine, on asyncio or Trio."""
     import asyncio
 
     # Asked first, because importing anyio would stall an asyncio loop for tens of milliseconds.
     with suppress(RuntimeError):
         if (task := asyncio.current_task()) is not None:
-            return _AsyncioBell(task.get_loop())
+            return _AsyncioWakeup(task.get_loop())
     import anyio.lowlevel
 
-    return _TrioBell(anyio.lowlevel.current_token().native_token)
+    return _TrioWakeup(anyio.lowlevel.current_token().native_token)
 
 
-class _AsyncioBell(LoopBell):
+class _AsyncioWakeup(LoopWakeup):
     """One bare future. An `Event` would double what the garbage collector walks for each waiter."""
 
     __slots__ = ("_loop", "_sleep", "_timer")
@@ -84,6 +94,9 @@ class _AsyncioBell(LoopBell):
         self._timer = None if seconds is None else self._loop.call_later(seconds, self._wake)
         return self._sleep
 
+    def is_abandoned(self) -> bool:
+        return self._loop.is_closed() or (self._sleep is not None and self._sleep.cancelled())
+
     def _schedule_wake(self) -> None:
         self._loop.call_soon_threadsafe(self._wake)
 
@@ -94,7 +107,7 @@ class _AsyncioBell(LoopBell):
             self._sleep.set_result(None)
 
 
-class _TrioBell(LoopBell):
+class _TrioWakeup(LoopWakeup):
     __slots__ = ("_event", "_token")
 
     def __init__(self, token: Any) -> None:
@@ -107,6 +120,9 @@ class _TrioBell(LoopBell):
         self._event = anyio.Event()
         with anyio.move_on_after(seconds):
             await self._event.wait()
+
+    def is_abandoned(self) -> bool:
+        return False  # Trio can be asked only on its own thread, and always lets the owner clean up.
 
     def _schedule_wake(self) -> None:
         self._token.run_sync_soon(self._wake)

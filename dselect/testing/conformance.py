@@ -3,9 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from dselect.core.policy import PolicyBase
+from dselect.core.record import Record
+from dselect.core.scheduler import Scheduler
 from dselect.core.submission import Submission
 
 
@@ -59,8 +61,11 @@ def closing(policy: PolicyBase, submissions: Sequence[Submission[Any]]) -> Itera
         yield
     finally:
         for submission in submissions:
-            while (job := submission._job) is not None and job.abandon(Breach("the check has ended")):
-                pass
+            submission.cancel()
+            while (record := cast(Record | None, submission._record)) is not None:
+                job = cast(Scheduler, record.owner).handovers.attempts.get(record)
+                if job is None or not job.abandon(Breach("the check has ended")):
+                    break
             if submission.done() and not submission.cancelled():
                 submission.exception()  # Read, so that closing does not log it.
         policy.close()

@@ -15,6 +15,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
 
+from dselect.core.alarms import Alarm
 from dselect.core.backend import BackendBase
 from dselect.core.job import Job
 from dselect.core.policy import PolicyBase, Runnable
@@ -79,6 +80,7 @@ class Simulator(BackendBase):
         self._queued: defaultdict[SimulatedDevice, deque[Job]] = defaultdict(deque)
         self._running: defaultdict[SimulatedDevice, int] = defaultdict(int)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._alarms: list[tuple[float, int, Alarm]] = []
         self._order = itertools.count()
         for device in devices:
             if isinstance(device.memory, SimulatedMemory):
@@ -100,7 +102,10 @@ class Simulator(BackendBase):
 
     def step(self) -> bool:
         """Move the clock to the next end of a task or a move. False if none will end."""
-        if not self._events or self._events[0][0] == math.inf:
+        horizon = self._seconds + _LONGEST_NAP_SECONDS
+        while self._ring_alarm(horizon if self._next_event_at() == math.inf else self._next_event_at()):
+            pass
+        if self._next_event_at() == math.inf:
             return False
         self._seconds, _, action = heapq.heappop(self._events)
         action()
@@ -115,15 +120,21 @@ class Simulator(BackendBase):
         if not 0 <= seconds < math.inf:
             raise ValueError(f"the clock can only advance by a finite time from 0, not {seconds!r}")
         target = self._seconds + seconds
-        while self._events and self._events[0][0] <= target:
-            self.step()
+        while self._next_event_at() <= target or self._ring_alarm(target):
+            if self._next_event_at() <= target:
+                self.step()
         self._seconds = target
 
     def drain(self) -> None:
-        """Move the clock until every task has ended. Those that stalled for good then fail."""
-        while self._events:
-            if not self.step():
+        """Move the clock until every task has ended. Those stalled or refused for good then fail."""
+        while self._events or self._alarms:
+            if self.step():
+                continue
+            if self._events:
                 self._events[0] = self._seconds, *self._events[0][1:]
+            elif self._alarms:
+                error = RuntimeError("the policy refused this task for days, and no other will end")
+                heapq.heappop(self._alarms)[-1].discard(error)
 
     def __enter__(self) -> Self:
         return self
@@ -160,6 +171,26 @@ class Simulator(BackendBase):
 
     def now(self) -> float:
         return self._seconds
+
+    def set_alarm(self, seconds: float, alarm: Alarm) -> None:
+        heapq.heappush(self._alarms, (self._seconds + seconds, next(self._order), alarm))
+
+    def _next_event_at(self) -> float:
+        return self._events[0][0] if self._events else math.inf
+
+    def _ring_alarm(self, until: float) -> bool:
+        """Move the clock to the next alarm, and ring it. False if none is needed by then."""
+        while self._alarms:
+            due_at, _, alarm = self._alarms[0]
+            if due_at > until and (self._events or alarm.is_needed):
+                break
+            heapq.heappop(self._alarms)
+            if alarm.is_needed:
+                self._seconds = max(self._seconds, due_at)
+                alarm.ring()
+                return True
+            alarm.discard()
+        return False
 
     def _start_queued(self, device: SimulatedDevice) -> None:
         while self._queued[device] and self._running[device] < device.concurrency:

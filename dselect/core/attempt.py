@@ -1,0 +1,270 @@
+"""The job that a back end gets: one attempt at a task, from its hand-over to its end."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Real
+from typing import Any, Protocol
+
+from dselect.core.agenda import Agenda
+from dselect.core.context import Scope, local
+from dselect.core.failures import log
+from dselect.core.interrupts import exposed
+from dselect.core.job import Job
+from dselect.core.launchers import explain_mistake
+from dselect.core.record import Record
+from dselect.core.selection import Candidate
+
+_NO_TURN = nullcontext()
+
+
+class AttemptOwner(Protocol):
+    """What an attempt asks of its scheduler. Each is False if the attempt has ended."""
+
+    def claim(self, attempt: Attempt) -> bool: ...
+
+    def note_arrays(self, attempt: Attempt, have_arrived: bool) -> bool: ...
+
+    def settle(
+        self, attempt: Attempt, result: Any, error: BaseException | None, seconds: float, is_cancelled: bool
+    ) -> bool: ...
+
+    def withdraw(self, attempt: Attempt) -> bool: ...
+
+    def refuse(self, attempt: Attempt, reason: str) -> bool: ...
+
+
+class Attempt(Job):
+    __slots__ = (
+        "_inline", "_interrupt", "_owner", "_ran_on", "candidate", "has_arrays", "is_abandoned",
+        "is_bringing", "is_claimed", "record",
+    )  # fmt: skip
+
+    record: Record
+
+    def __init__(self, owner: AttemptOwner, record: Record, candidate: Candidate) -> None:
+        Scope.__init__(self, candidate.resource, candidate.target, candidate.backend)
+        self._owner = owner
+        self.candidate = candidate
+        self.started_at = record.placed_at
+        self.ended = self.is_claimed = self.is_abandoned = False
+        self.has_arrays = record.arrays is None
+        """Whether its arguments are in the resource's memory."""
+        self.is_bringing = not self.has_arrays
+        """Whether a thread is asking for them now. Until it has, the task cannot go elsewhere."""
+        self._interrupt: BaseException | None = None
+        self._inline: tuple[int, Agenda] | None = None
+        self._ran_on = 0
+        self.bind(record)
+
+    def bind(self, record: Record) -> None:
+        self.record = record
+        self.task = task = record.task
+        self.is_launcher = record.is_launcher
+        self.arrays = record.arrays
+        call = record if record.arrays is None or not self.has_arrays else record.arrays
+        self.args, self.kwargs = call.args, call.kwargs
+        self.context = record.context.copy()
+        self.caller_state = (
+            None if record.caller_states is None else record.caller_states.get(id(self.backend))
+        )
+        if record.is_launcher:
+            self.implementation = task
+        elif record.variant is None:
+            self.implementation = task.implementations[self.candidate.kind]
+        else:
+            self.implementation = task.variants[self.candidate.kind][record.variant]
+
+    def end(self) -> None:
+        """Let go of the call: a back end or a traceback may keep the job for long after it ends."""
+        self.ended = True
+        self.task = self.arrays = self.caller_state = None
+        self.args, self.kwargs, self.implementation = (), {}, _do_nothing
+        del self.record, self.context
+
+    # Handing over.
+
+    def start(self, agenda: Agenda) -> None:
+        """Bring the arrays, if there are any, and then give the job to its back end."""
+        if not self.has_arrays and not self._bring():
+            return
+        # If the back end ends it on the spot, what follows joins this agenda instead of deepening the stack.
+        self._inline = threading.get_ident(), agenda
+        try:
+            next(self._submit())
+        finally:
+            self._inline = None
+
+    def launch(self) -> None:
+        """Call a launcher on its caller's thread. Whatever happens, the job will end."""
+        if self.claim():
+            next(self._submit())
+        if self._interrupt is not None:
+            raise self._interrupt
+
+    def agenda_here(self) -> Agenda | None:
+        inline = self._inline
+        return inline[1] if inline is not None and inline[0] == threading.get_ident() else None
+
+    def _bring(self) -> bool:
+        arrays, record = self.arrays, getattr(self, "record", None)
+        if arrays is None or record is None:
+            return False
+        try:
+            have_arrived = arrays.bring(
+                self.candidate.memory, self.target, self._go_on, can_wait=not record.is_nested
+            )
+        except Exception as error:
+            self.abandon(error)
+            return False
+        if self._owner.note_arrays(self, have_arrived):
+            return have_arrived
+        if record.has_ended:
+            arrays.release()  # It was cancelled before `bring` had anything to undo.
+        return False
+
+    def _go_on(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.abandon(error)
+        elif self._owner.note_arrays(self, True):
+            next(self._submit())
+
+    def _submit(self) -> Iterator[None]:
+        # A generator's frame forgets its caller. A plain one would tie a launcher's traceback to every frame
+        # above it, and so keep the arguments alive.
+        only_queues = self.backend.claims_jobs and not self.is_launcher
+        try:
+            if only_queues:
+                self.backend.submit(self.target, self)
+            elif not self.ended:
+                exposed(self.backend.submit, self.target, self)
+        except BaseException as error:
+            # A worker that has claimed the job ends it itself, however `submit` was interrupted.
+            is_ours = not (only_queues and self.is_claimed)
+            if is_ours and not self.abandon(error) and isinstance(error, Exception) and not self.is_abandoned:
+                log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+        yield
+
+    # The interface of `Job`.
+
+    def claim(self) -> bool:
+        return self._owner.claim(self)
+
+    def run(self) -> Any:
+        candidate = self.candidate
+        if not self.is_claimed and not self.claim():
+            return None
+        outer = local.scope, local.parent, local.serving
+        self.started_at = candidate.backend.read_clock()
+        try:
+            local.scope, local.parent = self, self.record.submission
+            if self.is_launcher:
+                return self.implementation(self.resource, *self.args, **self.kwargs)
+            if candidate.can_take_back and (
+                local.serving is None or local.serving[0] is not candidate.target
+            ):
+                local.serving, self._ran_on = (candidate.target, None), threading.get_ident()
+            return self.context.run(
+                self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
+            )
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._interrupt = interrupt if self.is_launcher else None
+            raise
+        except Exception as error:
+            if self.is_launcher:
+                explain_mistake(self.implementation, self.resource, error)
+            raise
+        finally:
+            local.scope, local.parent, local.serving = outer
+
+    def execute(self, turn: AbstractContextManager[Any] | None = None) -> None:
+        outer, local.serving = local.serving, (self.candidate.target, turn)
+        try:
+            with turn or _NO_TURN:
+                if not self.is_claimed and not self.claim():
+                    return
+                if not self.has_arrays and self.arrays is not None:
+                    self.arrays.bring_now(self.candidate.memory, self.target)
+                    self.args, self.kwargs = self.arrays.args, self.arrays.kwargs
+                result = exposed(self.run)
+        except BaseException as error:
+            self.fail(error)
+        else:
+            self.finish(result)
+        finally:
+            local.serving = outer
+
+    def finish(
+        self,
+        result: Any = None,
+        seconds: float | None = None,
+        *,
+        transfer_seconds: float = 0.0,
+        transfer_bytes: int = 0,
+    ) -> None:
+        if seconds is None:
+            seconds = self.backend.read_clock() - self.started_at - self.transfer_seconds
+        elif type(seconds) is not float:
+            if not isinstance(seconds, Real):
+                return self.fail(TypeError(f"{self._backend_name} gave seconds={seconds!r}: give a number"))
+            seconds = float(seconds)
+        self.transfer_seconds += transfer_seconds
+        self.transfer_bytes += transfer_bytes
+        if (arrays := self.arrays) is not None:
+            try:
+                result = arrays.keep(result, self.candidate.name)
+            except Exception as error:
+                return self.fail(error)
+        return self._settle(result, None, seconds)
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, BaseException):
+            error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
+        self._settle(None, error, self.backend.read_clock() - self.started_at)
+
+    def cancel(self) -> bool:
+        return self._owner.settle(self, None, CancelledError(), 0.0, True)
+
+    def withdraw(self) -> bool:
+        return self._owner.withdraw(self)
+
+    def abandon(self, error: BaseException) -> bool:
+        self.is_abandoned |= not self.ended
+        return self._owner.settle(self, None, error, 0.0, False)
+
+    def refuse(self, reason: str) -> None:
+        if not self._owner.refuse(self, reason):
+            self._ended_twice()
+
+    def unqueued_seconds(self) -> float:
+        free_at = self.started_at if self.ended else self.record.free_at
+        return self.candidate.backend.read_clock() - max(self.started_at, free_at)
+
+    def _settle(self, result: Any, error: BaseException | None, seconds: float) -> None:
+        outer = local.serving
+        if self._ran_on and self._ran_on == threading.get_ident():
+            local.serving = self.candidate.target, None  # Done-callbacks hold up this worker too.
+        try:
+            if not self._owner.settle(self, result, error, seconds, False):
+                self._ended_twice()
+        finally:
+            local.serving = outer
+
+    @property
+    def _backend_name(self) -> str:
+        return type(self.backend).__name__
+
+    def _ended_twice(self) -> None:
+        if not self.is_abandoned:
+            message = f"{self._backend_name} ended a job twice: call job.finish or job.fail exactly once"
+            log.error(message)  # The caller is often a driver's thread, where an exception goes unseen.
+            raise RuntimeError(message)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,63 @@
+"""The threads and coroutines that wait in `submit`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+
+from dselect.core.record import Record
+from dselect.core.wakeups import Wakeup
+
+# A coroutine that has not come for its place within this time is passed over: its loop is paused or blocked.
+OFFER_SECONDS = 0.1
+
+
+class Caller:
+    __slots__ = ("error", "is_coroutine", "thread", "wakeup")
+
+    def __init__(self, wakeup: Wakeup, *, is_coroutine: bool) -> None:
+        self.wakeup = wakeup
+        self.is_coroutine = is_coroutine
+        self.thread = threading.get_ident()
+        self.error: Exception | None = None
+        """Why it was turned away."""
+
+
+class Callers:
+    """The caller of these methods holds the policy's lock."""
+
+    def __init__(self) -> None:
+        self.of: dict[Record, Caller] = {}
+        self.offers: dict[Record, float] = {}
+        """When each task was placed that starts only once its caller has come for it, in that order."""
+        self.away: dict[int, list[Record]] = {}
+        """The threads whose coroutines cannot run, with those of their tasks that have been set aside."""
+        self.on_thread: Counter[int] = Counter()
+
+    def add(self, record: Record, caller: Caller) -> None:
+        self.of[record] = caller
+        self.on_thread[caller.thread] += 1
+
+    def remove(self, record: Record) -> Caller | None:
+        caller = self.of.pop(record, None)
+        if caller is not None:
+            self.offers.pop(record, None)
+            self.on_thread[caller.thread] -= 1
+            if not self.on_thread[caller.thread]:
+                del self.on_thread[caller.thread]
+                self.away.pop(caller.thread, None)
+        return caller
+
+    def offers_to(self, thread: int) -> list[Record]:
+        return [record for record in self.offers if self.of[record].thread == thread]
+
+    def late_threads(self) -> set[int]:
+        offered_by = time.monotonic() - OFFER_SECONDS
+        late = [self.of[record] for record, offered_at in self.offers.items() if offered_at < offered_by]
+        return {caller.thread for caller in late if caller.is_coroutine}
+
+    def hold_up_others(self, waiting: int) -> bool:
+        """Whether a coroutine has an offer while, of the `waiting` tasks, some are not its thread's."""
+        offered = Counter([self.of[record].thread for record in self.offers if self.of[record].is_coroutine])
+        return any(self.on_thread[thread] - count < waiting for thread, count in offered.items())

@@ -1,0 +1,78 @@
+"""Submissions as inputs of tasks: finding them, and passing on how they ended."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from dselect.core.agenda import Agenda
+from dselect.core.failures import add_note
+from dselect.core.record import Owner, Record
+from dselect.core.submission import Submission
+
+NAMES_IN_EXPLANATION = 8
+
+
+def inputs_of(record: Record) -> list[Submission[Any]]:
+    """Those among a `Task`'s arguments, and those that it comes after."""
+    if record.is_launcher:
+        return []
+    values = (*record.args, *record.kwargs.values()) if record.kwargs else record.args
+    if Submission not in map(type, values):
+        return list(record.task.call_options.after)
+    return [*(value for value in values if type(value) is Submission), *record.task.call_options.after]
+
+
+def has_succeeded(submission: Submission[Any]) -> bool:
+    return submission.done() and not submission.cancelled() and submission._exception is None
+
+
+def take_results(record: Record) -> None:
+    """Put each input's result in its place among the arguments."""
+    record.args = tuple([each._result if type(each) is Submission else each for each in record.args])
+    for name, each in record.kwargs.items():
+        if type(each) is Submission:
+            record.kwargs[name] = each._result
+
+
+def inherit_failure(record: Record, ended: Submission[Any]) -> BaseException | None:
+    """The error of an input, which is now `record`'s too. `None` if the input was cancelled."""
+    submission, error, failure = record.submission, ended._exception, ended._failure
+    what = "was cancelled" if ended.cancelled() else "failed"
+    submission._history.append([f"it did not run, because its input {ended._name!r} {what}"])
+    submission._failure = failure
+    if error is not None and failure is not None:
+        add_note(error, f"{failure.what}, so the tasks that depend on it did not run")
+    return error
+
+
+def pass_on(ended: Submission[Any], dependents: Iterable[Record], owner: Owner, agenda: Agenda) -> None:
+    """Schedulers choose only once all dependents are ready, so that the most urgent gets the free place."""
+    owners = {owner: None}
+    for record in dependents:
+        owners[record.owner] = None
+        record.owner.take_input(agenda, record, ended)
+    for each in owners:
+        each.go_on(agenda)
+
+
+def with_dependents(submissions: Iterable[Submission[Any]]) -> set[Submission[Any]]:
+    """These, and all that wait for them, however indirectly."""
+    found, unvisited = set(), list(submissions)
+    while unvisited:
+        if (submission := unvisited.pop()) not in found:
+            found.add(submission)
+            waiting = [getattr(record, "submission", None) for record in list(submission._dependents or ())]
+            unvisited += filter(None, waiting)
+    return found
+
+
+class WaitedFor(NamedTuple):
+    names: list[str]
+
+    def lines(self) -> list[str]:
+        counts = Counter(self.names)
+        shown = [f"{n} x {name!r}" if n > 1 else repr(name) for name, n in counts.items()]
+        more = len(shown) - NAMES_IN_EXPLANATION
+        return ["it waited for " + ", ".join(shown[:NAMES_IN_EXPLANATION]) + f" and {more} more" * (more > 0)]

@@ -1,0 +1,45 @@
+"""A policy as a `concurrent.futures.Executor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from dselect.core.decorator import qualified_name
+from dselect.core.submission import Submission
+from dselect.core.task import Task
+
+T = TypeVar("T")
+
+
+class PolicyExecutor(Executor):
+    """Enqueues each call. Shutting it down waits for its own work, and leaves the policy open."""
+
+    def __init__(self, enqueue: Callable[..., Submission[Any]], workers: int) -> None:
+        self._enqueue = enqueue
+        self._max_workers = workers  # Dask reads this, to know how many tasks to keep in flight.
+        self._unfinished: dict[Submission[Any], None] = {}
+        self._is_shut_down = False
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Submission[T]:
+        if self._is_shut_down:
+            raise RuntimeError(
+                "cannot schedule new futures after shutdown: ask the policy for a new executor"
+            )
+        if not callable(fn):
+            raise TypeError(f"cannot submit {fn!r}: give a function or a Task")
+        task = fn if isinstance(fn, Task) else Task(qualified_name(fn), cpu=fn)
+        submission = self._enqueue(task, *args, **kwargs)
+        self._unfinished[submission] = None
+        submission.add_done_callback(self._unfinished.pop)
+        return submission
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_shut_down = True
+        pending = list(reversed(self._unfinished.copy()))
+        if cancel_futures:
+            for submission in pending:
+                submission.cancel()
+        while wait and pending:
+            pending.pop().wait()

@@ -1,0 +1,134 @@
+"""Placed tasks on their way to a back end: held, handed over, claimed, or taken back."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from dselect.core.agenda import Agenda
+from dselect.core.attempt import Attempt, AttemptOwner
+from dselect.core.record import Record
+from dselect.core.selection import PLACED, RUNNING, Candidate
+
+# How many held tasks have their arrays on the way, beyond those that the back end has.
+PREFETCHED_TASKS = 3
+
+
+class Handovers:
+    """The caller holds the policy's lock."""
+
+    def __init__(self, owner: AttemptOwner) -> None:
+        self._owner = owner
+        self.attempts: dict[Record, Attempt] = {}
+        self.unstarted: set[Record] = set()
+        self.to_fill: dict[Candidate, None] = {}
+        """The resources that may have both room and a held task."""
+        self._prefetched: set[Record] = set()
+
+    def add(self, agenda: Agenda, record: Record, candidate: Candidate) -> None:
+        """A launcher is left for its caller to start."""
+        if record.is_launcher:
+            self.attempts[record] = Attempt(self._owner, record, candidate)
+            return
+        if candidate.can_take_back or record.arrays is not None:
+            candidate.unstarted.add(record.make_entry())
+            self.unstarted.add(record)
+        if candidate.handover_limit is None or (
+            candidate.backend.holds_only_enqueued and not record.is_enqueued
+        ):
+            self._hand_over(agenda, record, candidate)
+        else:
+            self.to_fill[candidate] = None
+
+    def fill(self, agenda: Agenda) -> None:
+        """Give each back end enough to keep it busy, and start moving the arrays of what comes next."""
+        while self.to_fill:
+            candidate, _ = self.to_fill.popitem()
+            held = (record for record in candidate.unstarted if record not in self.attempts)
+            for record in islice(held, max((candidate.handover_limit or 0) - candidate.handed_over, 0)):
+                self._hand_over(agenda, record, candidate)
+            for record in islice(held, PREFETCHED_TASKS):
+                if record.arrays is not None and record not in self._prefetched:
+                    self._prefetched.add(record)
+                    record.arrays.prefetch(candidate.memory)
+
+    def note_arrays(self, attempt: Attempt, have_arrived: bool) -> None:
+        attempt.is_bringing = False
+        if have_arrived:
+            attempt.has_arrays = True
+            attempt.bind(attempt.record)
+            self._commit(attempt)
+        attempt.record.submission._wake_waiters()
+
+    def claim(self, attempt: Attempt) -> None:
+        """The back end's queue is first in, first out, so urgent tasks take the places of those ahead."""
+        if attempt.record in self.unstarted:
+            urgent = attempt.candidate.unstarted.first()[1]
+            if urgent is not attempt.record and (other := self.attempts.get(urgent)) and other.has_arrays:
+                other.bind(attempt.record)
+                attempt.bind(urgent)
+                self.attempts[other.record], self.attempts[urgent] = other, attempt
+        attempt.is_claimed = True
+        self._start(attempt.record, attempt.candidate)
+
+    def can_take_back(self, record: Record) -> bool:
+        attempt = self.attempts.get(record)
+        return record in self.unstarted and not (attempt and attempt.is_bringing)
+
+    def take_over(self, record: Record, candidate: Candidate) -> Attempt | None:
+        """An attempt for the calling thread to run itself, unless the back end has begun one."""
+        if (earlier := self.attempts.get(record)) is not None:
+            if earlier.is_claimed or earlier.is_bringing:
+                return None
+            self._end(earlier, is_abandoned=True)
+        attempt = self._attempt(record, candidate)
+        attempt.is_claimed = True
+        self._start(record, candidate)
+        return attempt
+
+    def remove(self, record: Record, *, is_abandoned: bool) -> None:
+        """The placement is over. If it `is_abandoned`, the back end may still hold the job, and end it."""
+        assert record.candidate is not None
+        self._unlist(record, record.candidate)
+        if (attempt := self.attempts.pop(record, None)) is not None:
+            self._end(attempt, is_abandoned)
+        if record.arrays is not None:
+            self._prefetched.discard(record)
+            record.arrays.release()
+
+    def _hand_over(self, agenda: Agenda, record: Record, candidate: Candidate) -> None:
+        attempt = self._attempt(record, candidate)
+        if attempt.has_arrays:
+            self._commit(attempt)
+        agenda.append(attempt.start)
+
+    def _attempt(self, record: Record, candidate: Candidate) -> Attempt:
+        candidate.handed_over += 1
+        attempt = self.attempts[record] = Attempt(self._owner, record, candidate)
+        return attempt
+
+    def _commit(self, attempt: Attempt) -> None:
+        """A back end that does not say when it starts a job may start it at any time."""
+        if not attempt.backend.claims_jobs:
+            attempt.is_claimed = not attempt.candidate.can_take_back
+            self._start(attempt.record, attempt.candidate)
+
+    def _start(self, record: Record, candidate: Candidate) -> None:
+        if record.state is PLACED:
+            self._unlist(record, candidate)
+            record.state = RUNNING
+            record.submission._started = True
+
+    def _unlist(self, record: Record, candidate: Candidate) -> None:
+        if record in self.unstarted:
+            self.unstarted.remove(record)
+            candidate.unstarted.remove(record.entry)
+            del record.entry
+
+    def _end(self, attempt: Attempt, is_abandoned: bool) -> None:
+        candidate = attempt.candidate
+        if not attempt.is_launcher:
+            candidate.handed_over -= 1
+            if candidate.handover_limit is not None and candidate.unstarted:
+                self.to_fill[candidate] = None
+        attempt.is_abandoned |= is_abandoned
+        attempt.end()

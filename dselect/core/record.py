@@ -1,0 +1,152 @@
+"""The one record of a task, from its call to its end."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from dselect.core import staging
+from dselect.core.agenda import Agenda
+from dselect.core.options import Work, as_work
+from dselect.core.resources import ResourceSet
+from dselect.core.selection import ENDED, READY, UNKNOWN_KEY, WAITING, Candidate, Request
+from dselect.core.sorted_set import Entry
+from dselect.core.submission import Submission
+from dselect.core.task import Task
+
+next_order = itertools.count(1).__next__
+
+
+class Owner(Protocol):
+    """What a record, or the end of one of its inputs, asks of its scheduler."""
+
+    resources: ResourceSet
+
+    def cancel(self, record: Record) -> bool: ...
+
+    def hasten(self, record: Record) -> bool: ...
+
+    def take_input(self, agenda: Agenda, record: Record, ended: Submission[Any]) -> None: ...
+
+    def go_on(self, agenda: Agenda) -> None: ...
+
+    def report_move(self, record: Record, move: staging.MoveReport) -> None: ...
+
+
+class Record(Request):
+    """Once its scheduler has it, it changes only under that one's lock."""
+
+    __slots__ = (
+        "awaited", "caller_states", "context", "entry", "failed_at", "free_at", "is_nested",
+        "met_fault", "owner", "placed_at", "submission", "tried",
+    )  # fmt: skip
+
+    entry: Entry[Record]
+    """How it stands in the ready queue, or among a resource's unstarted tasks. Only while it is there."""
+    placed_at: float
+    free_at: float
+    """When it reached the front of a resource that serves in order."""
+    failed_at: float
+    met_fault: bool
+    """Whether its latest failure was the device's."""
+
+    def __init__(self, owner: Owner, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.owner = owner
+        self.task = task
+        self.args = args
+        self.kwargs = kwargs
+        self.state = READY
+        self.order = next_order()
+        self.rank = 0.0
+        self.is_enqueued = False
+        self.waited_for = ()
+        self.tried: tuple[Candidate, ...] = ()
+        """Where earlier attempts failed."""
+        self.awaited: dict[Submission[Any], None] | None = None
+        """The inputs that it has yet to take."""
+        self.candidate = self.arrays = self._key = None
+        self.memo = self.predicted_seconds = self.explanation = self.variant = None
+        self.is_launcher = not isinstance(task, Task)
+        if not self.is_launcher:
+            self.priority, _, _, self.work = task.call_options
+        elif callable(task):
+            self.priority, self.work = 0, None
+        else:
+            raise TypeError(f"cannot submit {task!r}: give a Task, or a function that takes the resource")
+        self.submission: Submission[Any] = Submission(self, self.name, self.order)
+        self.is_nested = self.submission._parent is not None
+        """Whether a task or callback may be waiting for it, with the very capacity that it would wait for."""
+        self.can_wait = not self.is_nested
+        self.context = contextvars.copy_context()
+        resources = owner.resources
+        self.caller_states: Mapping[int, Any] | None = (
+            resources.caller_states() if resources.backends_with_caller_state else None
+        )
+
+    def prepare(self) -> None:
+        """Run the user's functions of the arguments, so that their errors come whatever the policy."""
+        task, args, kwargs = self.task, self.args, self.kwargs
+        key = UNKNOWN_KEY
+        if not self.is_launcher:
+            if task.work is not None:
+                self.work = _checked_work(task, task.work(*args, **kwargs))
+            if task.key is not None:
+                key = _checked_key(task, task.key(*args, **kwargs))
+            if staging.has_arrays(task, args, kwargs):
+                self.arrays = staging.call_arrays(task, args, kwargs, partial(self.owner.report_move, self))
+        self._key = key
+        self.owner.resources.screen(self)
+
+    def make_entry(self) -> Entry[Record]:
+        """By priority; then retries, which have had their wait; then by rank; then by age."""
+        self.entry = (-self.priority, not self.tried, -self.rank, self.order), self
+        return self.entry
+
+    def drop(self) -> None:
+        """End a call that was never accepted, without leaving its arguments to the garbage collector."""
+        self.state, self.submission._record, self.arrays = ENDED, None, None
+
+    def forget_choice(self) -> None:
+        self.memo = self.predicted_seconds = self.explanation = self.variant = None
+
+    @property
+    def inputs(self) -> Sequence[Request]:
+        records = [each._record for each in self.unfinished_inputs()]
+        return [each for each in records if isinstance(each, Record) and each.owner is self.owner]
+
+    @property
+    def dependents(self) -> Sequence[Request]:
+        waiting = None if self.has_ended else self.submission._dependents
+        return [each for each in list(waiting or ()) if each.owner is self.owner and each.state is WAITING]
+
+    # For its submission.
+
+    def cancel(self) -> bool:
+        return self.owner.cancel(self)
+
+    def hasten(self) -> bool:
+        return self.owner.hasten(self)
+
+    def unfinished_inputs(self) -> Sequence[Submission[Any]]:
+        return [each for each in list(self.awaited or ()) if not each.done()]
+
+
+def _checked_work(task: Task, value: Any) -> Work:
+    if (work := as_work(value)) is None:
+        raise TypeError(
+            f"work of task {task.name!r} returned {value!r}: return a number or a tuple of numbers"
+        )
+    return work
+
+
+def _checked_key(task: Task, key: Hashable) -> Hashable:
+    try:
+        hash(key)
+    except TypeError as error:
+        raise TypeError(
+            f"key of task {task.name!r} returned an {error}: return numbers, strings or tuples of them"
+        ) from None
+    return key
