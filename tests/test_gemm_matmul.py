@@ -176,6 +176,18 @@ def test_after_a_fault_numpy_takes_over(launches, monkeypatch):
     assert len(launches) == 1
 
 
+def test_under_a_thread_limit_it_runs_on_that_many_cores(default_over, queue, monkeypatch):
+    from threadpoolctl import threadpool_limits
+
+    if default.threads.limit() is None or queue.device.partition_max_sub_devices < 2:
+        pytest.skip("NumPy's BLAS has no thread limit, or the device cannot be partitioned")
+    default_over(device=queue)
+    monkeypatch.setattr(gemm, "run_on_queue", lambda queue, call: queue.device.max_compute_units)
+    for limit in 1, 2, 1:
+        with threadpool_limits(limit):
+            assert matmul(TALL, TALL.T, epilogue=abs) == limit
+
+
 def test_kernels_keep_to_the_thread_limit_that_numpy_obeys(queue, monkeypatch):
     from threadpoolctl import threadpool_info, threadpool_limits
 

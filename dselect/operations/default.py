@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from dselect.backends.discovery import discover
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR
 from dselect.core.errors import DeviceError
+from dselect.operations import threads
 from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
 from dselect.operations.turns import Schedule, Turns, Way
 from dselect.policies.earliest_finish import EarliestFinishPolicy
@@ -36,12 +37,13 @@ MOST_CLASSES = 4096
 _log = logging.getLogger("dselect")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Devices:
     policy: EarliestFinishPolicy  # Over all of them.
     host_queue: cl.CommandQueue | None
     offers_numpy: bool
     has_other_processor: bool
+    queues_by_limit: dict[int | None, cl.CommandQueue] = field(default_factory=dict)  # On the host.
 
     @classmethod
     def of(cls, resources: dict[str, Any]) -> Devices:
@@ -114,12 +116,14 @@ def _run_in_numpy(operation: Operation[CallT], call: CallT) -> Any:
 
 def _run_in_kernel(operation: Operation[CallT], call: CallT) -> Any:
     assert _devices is not None and _devices.host_queue is not None
+    queues, limit = _devices.queues_by_limit, threads.limit()
+    queue = queues.get(limit) or queues.setdefault(limit, threads.narrowed(_devices.host_queue, limit))
     try:
-        return operation.run_on_queue(_devices.host_queue, call)
+        return operation.run_on_queue(queue, call)
     except DeviceError:
         from dselect.opencl.queues import repair
 
-        _devices.host_queue = repair(_devices.host_queue)
+        queues[limit] = repair(queue)
         raise
 
 

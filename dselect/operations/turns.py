@@ -103,6 +103,9 @@ class Turns:
         self._spent_seconds += self._seconds
         if self._seconds:
             self._load = self._cost / (self._schedule.now - self._started_at)
+        if way is not Way.NUMPY and self._favourite is None:  # A trial takes as long as this turn, at least.
+            numpy = self._standings[Way.NUMPY]
+            numpy.due_seconds = max(numpy.due_seconds, LEAST_PATIENCE * self._seconds)
         standing = self._standings[way]
         standing.pace, standing.last_pace = min(pace, standing.last_pace), pace
         if way is self._favourite:
