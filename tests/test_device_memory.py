@@ -12,11 +12,12 @@ from gpu_support import SMALL, assert_right, check, normal, product_of, random_p
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dselect.gemm import resident
+from dselect.gemm import gemm, resident
 from dselect.gemm.device import gpu, runner
 from dselect.opencl.copier import Copier
 from dselect.opencl.pool import SMALLEST_BYTES, BufferPool, size_class
 from dselect.opencl.session import Session
+from dselect.opencl.space import space_of
 from dselect.opencl.view import DeviceView
 from dselect.opencl.workspace import KEPT_WITHOUT_A_QUEUE, workspace
 
@@ -25,6 +26,7 @@ from dselect.opencl.workspace import KEPT_WITHOUT_A_QUEUE, workspace
 def small_slices(monkeypatch):
     """Makes small products overlap their transfers, as large ones do."""
     monkeypatch.setattr(gpu, "LEAST_SLICE_BYTES", 1)
+    monkeypatch.setattr("dselect.opencl.session.SMALL_COPY_BYTES", 500)
     monkeypatch.setattr(gpu, "LEAST_GROUPS_PER_UNIT", 2**-20)
 
 
@@ -118,6 +120,21 @@ def test_an_output_that_is_only_written_is_never_uploaded(queue, monkeypatch):
         cl.enqueue_fill_buffer(queue, buffer, np.float32(3), 0, out.nbytes).wait()
     assert buffer.hostbuf is None
     assert (out == 3).all()
+
+
+def test_a_kept_result_lends_its_buffer_only_if_the_program_never_saw_it(cl_device, monkeypatch):
+    context = cl.Context([cl_device])
+    queue, a = cl.CommandQueue(context), normal((200, 200))
+    monkeypatch.setattr(space_of(queue), "shares_host_memory", False)
+    pool = workspace(queue).pool
+    unseen, seen = (gemm.run(queue, a, a, keep=True, config=SMALL) for _ in range(2))
+    buffer, idle_bytes = seen.on(queue).data, pool.idle_bytes
+    del seen, unseen
+    assert pool.idle_bytes == idle_bytes + size_class(a.nbytes)
+
+    gemm.run(queue, a, -a, keep=True, config=SMALL)
+    cl.enqueue_copy(queue, result := np.empty_like(a), buffer)
+    np.testing.assert_allclose(result, a @ a, atol=1e-3)
 
 
 def test_a_processor_reads_a_reversed_view_in_place(queue):

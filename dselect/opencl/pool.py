@@ -1,6 +1,8 @@
 """Device buffers that are used again, since allocating one costs as much as a small product."""
 
 import threading
+import weakref
+from collections.abc import Callable
 
 import pyopencl as cl
 
@@ -47,6 +49,16 @@ class BufferPool:
             self.idle_bytes += size
             while self.idle_bytes > self.most_idle_bytes:
                 self.idle_bytes -= self._idle.pop(0)[0]
+
+    def give_back_with(self, owner: object, buffer: cl.Buffer) -> Callable[[], object]:
+        """Return `buffer` once `owner` has gone. Gives a function that calls this off."""
+        finalizer = weakref.finalize(owner, self._give_back_if_free, buffer)
+        finalizer.atexit = False
+        return finalizer.detach
+
+    def _give_back_if_free(self, buffer: cl.Buffer) -> None:
+        if not self._lock.locked():  # The garbage collector may call this on the thread that holds it.
+            self.give_back(buffer)
 
     def clear(self) -> None:
         with self._lock:

@@ -26,6 +26,9 @@ class DeviceArray(NamedTuple):
         return [self.buffer, np.int64(self.offset), *map(np.int64, self.strides)]
 
 
+# Up to this size, to wait for an upload would take longer than the upload. So it goes with the kernels.
+SMALL_COPY_BYTES = 2**16
+
 # Intel's GPU driver reports exhausted memory as OUT_OF_RESOURCES, and buffers also need host memory.
 _MEMORY_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -58,7 +61,7 @@ class Session:
     also after an error, and raises `CommandError` if one failed.
 
     Kernels use host arrays in place if the device can, and otherwise copies in pooled buffers. `staged` asks
-    for copies on any device. They cross on queues of their own, so they overlap other sessions' kernels.
+    for copies on any device. Large ones cross on queues of their own, beside other sessions' kernels.
     """
 
     def __init__(self, queue: cl.CommandQueue, *, staged: bool = False) -> None:
@@ -157,8 +160,14 @@ class Session:
         array = without_gaps(array)
         before, after = span(array)
         buffer = self.scratch(before + after)
+        memory = memory_at(array.ctypes.data - before, before + after)
         try:
-            self.workspace.inward.upload(buffer, memory_at(array.ctypes.data - before, before + after))
+            if memory.nbytes <= SMALL_COPY_BYTES:
+                self._alive.append(array)
+                copy = cl.enqueue_copy(self.queue, buffer, memory, wait_for=self._after(), is_blocking=False)
+                self._events.append(copy)
+            else:
+                self.workspace.inward.upload(buffer, memory)
         except cl.Error as error:
             raise self._fault(error, error.code) from error
         return DeviceArray(buffer, before // array.itemsize, element_strides(array))

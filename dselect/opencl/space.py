@@ -31,7 +31,7 @@ CLArray = pyopencl.array.Array
 
 
 class OpenCLSpace(MemorySpace):
-    """One device in one context, whichever queues reach it. Its buffers are freed, never pooled."""
+    """One device in one context, whichever queues reach it."""
 
     def __init__(self, shared: Workspace) -> None:
         self.workspace = shared
@@ -87,6 +87,8 @@ class OpenCLSpace(MemorySpace):
 
     def bind(self, value: CLArray, resource: Any) -> CLArray:
         """Dense and row-major, as kernels assume of `.data`, and on the queue that is waited for."""
+        if leave_pool := vars(value).pop("_dselect_leave_pool", None):
+            leave_pool()  # The program's own commands may use the buffer for longer than the array lives.
         queue = queues.current(resource) if isinstance(resource, cl.CommandQueue) else self.resource
         if value.queue == queue and _is_dense(value):
             return value
@@ -102,12 +104,16 @@ class OpenCLSpace(MemorySpace):
         """An array for a result that will be kept, once there is room for it."""
         nbytes = math.prod(shape) * dtype.itemsize
         mover.make_room(memory_of(self), nbytes, running_observer())
-        buffer = cl.Buffer(self.workspace.context, cl.mem_flags.READ_WRITE, nbytes) if nbytes else None
-        return self._array(shape, dtype, buffer)
+        buffer = self.workspace.pool.take(nbytes)
+        array = self._array(shape, dtype, buffer)
+        vars(array)["_dselect_leave_pool"] = self.workspace.pool.give_back_with(array, buffer)
+        return array
 
     def free_memory(self) -> bool:
         """Evict every resident that is not in use, after a failed allocation. True if there were any."""
-        return mover.free_all(memory_of(self), running_observer())
+        freed = mover.free_all(memory_of(self), running_observer())
+        self.workspace.pool.clear()
+        return freed
 
     def __str__(self) -> str:
         return str(self.workspace.device.name).strip()

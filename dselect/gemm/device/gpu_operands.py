@@ -14,6 +14,7 @@ from dselect.opencl import programs
 from dselect.opencl.arrays import Array, geometry
 from dselect.opencl.integers import ceil_div, round_up
 from dselect.opencl.session import DeviceArray, Session
+from dselect.opencl.space import space_of
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,12 @@ class Operand:
             return self._pack(session, session.read(self.array), session.scratch(self.packed_bytes))
         layout = geometry(self.array if self.array.strides[0] else self.array[:1])
         if self.mask is not None:  # Masks change from call to call, so only the upload can be kept.
-            uploaded = self.resident.form(session.queue, layout, lambda: self._upload_to_keep(session.queue))
+            uploaded = self.resident.form(
+                space_of(session.queue), layout, lambda: self._upload_to_keep(session.queue)
+            )
             return self._pack(session, uploaded, session.scratch(self.packed_bytes))
         key = layout, self.block, self.padded_shape, self.gated
-        return self.resident.form(session.queue, key, lambda: self._pack_to_keep(session.queue))
+        return self.resident.form(space_of(session.queue), key, lambda: self._pack_to_keep(session.queue))
 
     def _upload_to_keep(self, queue: cl.CommandQueue) -> tuple[DeviceArray, int]:
         with Session(queue, staged=True) as session:

@@ -213,7 +213,6 @@ def _repaired(queue: cl.CommandQueue, error: Exception) -> cl.CommandQueue:
 
 def _free_memory(queue: cl.CommandQueue) -> None:
     note("the device ran out of memory, so its cached buffers and resident operands were freed")
-    workspace(queue).pool.clear()
     free_scratch(workspace(queue))
     space_of(queue).free_memory()
 
