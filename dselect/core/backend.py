@@ -40,6 +40,8 @@ class BackendBase(ABC):
     """Whether it calls `job.claim` or `job.execute` as a task starts. Until then that can be taken back."""
     holds_only_enqueued = False
     """Whether `handover_limit` spares what is not enqueued, as the resource may close first."""
+    is_last_resort = False
+    """Whether `adapter=` and other back ends come first, and its resources are named `resourceN`."""
     missing_report_remedy = "use a policy that does not need it"
 
     @abstractmethod
@@ -131,10 +133,10 @@ def backend_for(resource: Any, kinds: Container[str] = ()) -> BackendBase:
     built_in: list[BackendBase]
     default: BackendBase
     *built_in, default = registry.built_ins.shared_backends()
-    for backend in built_in:
-        if backend.accepts(resource):
-            return backend
+    ours = next((backend for backend in built_in if backend.accepts(resource)), default)
+    if ours is not default and not ours.is_last_resort:
+        return ours
     custom = [
         each for reference in reversed(custom_backends.valuerefs()) if (each := reference()) is not None
     ]
-    return next((each for each in custom if each.kind in kinds and each.accepts(resource)), default)
+    return next((each for each in custom if each.kind in kinds and each.accepts(resource)), ours)

@@ -143,12 +143,12 @@ class ResourceSet:
         return {self._by_name[name] for name in names}
 
     def _candidate(self, name: str | None, resource: Any, index: int, options: ResourceOptions) -> Candidate:
-        is_bare = any(backend.accepts(resource) for backend in self._own_backends[:-1])
+        is_bare = any(b.accepts(resource) for b in self._own_backends[:-1] if not b.is_last_resort)
         target = resource if is_bare or options.adapter is None else options.adapter(resource)
         backend = next(b for b in (*options.backends, *self._own_backends) if b.accepts(target))
         kind = backend.resource_kind(target)
         if name is None:
-            name = f"{kind or 'resource'}{index}"
+            name = f"{kind if kind and not backend.is_last_resort else 'resource'}{index}"
         concurrency, limit = backend.concurrency(target), backend.handover_limit(target)
         for hook, count in (("concurrency", concurrency), ("handover_limit", 1 if limit is None else limit)):
             if not isinstance(count, Integral) or count < 1:

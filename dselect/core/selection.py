@@ -160,8 +160,10 @@ class Request(ABC):
 
     def transfer_bytes(self, candidate: Candidate) -> int:
         """How much would have to be sent to `candidate` before the task could start there."""
-        nbytes = candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
-        return nbytes if self.arrays is None else nbytes + self.arrays.missing_bytes(candidate.memory)
+        nbytes = 0 if self.arrays is None else self.arrays.missing_bytes(candidate.memory)
+        if self.arrays is not None and self.task.staged and candidate.memory is not None:
+            return nbytes
+        return nbytes + candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
 
     def moves(self, candidate: Candidate) -> Sequence[Move]:
         """Which arrays would have to cross which link between memory spaces."""
