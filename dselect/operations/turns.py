@@ -84,7 +84,7 @@ class Turns:
             return
         paces = self._paces
         paces.append(seconds / cost)
-        if len(paces) == 1 and way is not Way.NUMPY and way is not self._favourite:
+        if len(paces) == 1 and way is not Way.NUMPY and self._standings[way].pace == math.inf:
             return  # It may have waited for a build.
         self._seconds += seconds
         self._cost += cost
