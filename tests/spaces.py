@@ -73,11 +73,9 @@ class CardBackend(ds.BackendBase):
     def submit(self, resource, job):
         def run():
             try:
-                result = job.run()
+                job.finish(job.run())  # A variable would keep the result alive past its eviction.
             except Exception as error:
                 job.fail(error)
-            else:
-                job.finish(result)
 
         self.threads.submit(run)
 

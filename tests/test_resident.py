@@ -100,7 +100,7 @@ def test_an_upload_that_runs_out_of_memory_is_tried_again_with_room():
 def test_a_failed_move_loses_nothing(card):
     kept = ds.resident(block(1))
     card.memory.upload_error = OSError("link down")
-    with pytest.raises(ds.DeviceError, match=r"could not move a float64 array .* to .*link down"):
+    with pytest.raises(ds.DeviceError, match=r"could not move a float64 array .* to 'card0'.*link down"):
         kept.on(card)
     card.memory.upload_error = None
     assert kept.on(card).values[0] == 1
@@ -151,7 +151,7 @@ def test_a_copy_that_the_device_has_lost_is_sent_anew_or_reported(card):
     duplicate.on(card)
     card.memory.alive.clear()
     assert card.memory.holds(duplicate.on(card))
-    with pytest.raises(ds.DeviceError, match="is lost: its only copy was on"):
+    with pytest.raises(ds.DeviceError, match="is lost: its only copy was on 'card0'"):
         only.get()
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dselect.core.staging import MoveError, MoveReport
+from dselect.data.eviction import EvictionOrder, Rank
 from dselect.data.space import Array, MemorySpace
 
 lock = threading.RLock()
@@ -117,6 +118,12 @@ class Copy:
         self.has_failed = False
         self.last_use = next_use()
 
+    def rank(self) -> Rank | None:
+        """Duplicates are evicted first, then only copies; in each group, the least recently used."""
+        if not (self.nbytes and self.memory.holds(self)):
+            return None
+        return self.is_only(), self.has_failed, self.last_use
+
     def is_only(self) -> bool:
         """Whether dropping it would lose the array."""
         of = self.of()
@@ -161,6 +168,9 @@ class Transfer:
     waiters: dict[Reservation, None] = field(default_factory=dict)
     claimed_by: int | None = None
     """The thread that has begun to make it."""
+    value: Any = None
+    error: MoveError | None = None
+    """What that thread has got, on its way into the records."""
     ended: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -203,6 +213,7 @@ class Memory:
         """By a task's name, the bytes of its largest argument and of its result when it last ran here."""
         self._sizes: dict[weakref.ref[Copy], int] = {}
         self._used_bytes = 0
+        self._order: EvictionOrder[Copy] = EvictionOrder()
         # A copy can be collected on any thread at any moment, so it only leaves word.
         self._collected: deque[weakref.ref[Copy]] = deque()
 
@@ -240,6 +251,7 @@ class Memory:
             of.forms[id(self.space), form] = copy
         self._sizes[weakref.ref(copy, self._collected.append)] = nbytes
         self._used_bytes = self.used_bytes + nbytes
+        self.list_for_eviction(copy)
         return copy
 
     def drop(self, copy: Copy) -> None:
@@ -250,30 +262,39 @@ class Memory:
             elif of.forms.get((id(self.space), copy.form)) is copy:
                 del of.forms[id(self.space), copy.form]
 
-    def idle_copies(self, spared: Container[Copies] = ()) -> list[Copy]:
-        """In the order of eviction: duplicates, then only copies; in each, the least recently used first."""
-        copies = [reference() for reference in self._sizes]
-        idle = [c for c in copies if c is not None and c.nbytes and not c.holders and c.of() not in spared]
-        return sorted(idle, key=lambda copy: (copy.is_only(), copy.has_failed, copy.last_use))
+    def list_for_eviction(self, copy: Copy) -> None:
+        """Again whenever it may have become a duplicate."""
+        if len(self._order) > 4 * len(self._sizes):  # Most entries are of copies that have gone.
+            self._order.restart(self._copies())
+        self._order.add(copy)
+
+    def idle_copies(self, nbytes: float = math.inf, spared: Container[Copies] = ()) -> list[Copy]:
+        """Those that would be evicted to free `nbytes`."""
+        return self._order.first(nbytes, lambda copy: not copy.holders and copy.of() not in spared)
 
     def has_users(self, spared: Container[Copies]) -> bool:
         """Whether room will come free by itself, apart from that of the `spared` arrays."""
-        copies = (reference() for reference in self._sizes)
-        return bool(self.spare_bytes) or any(
-            c is not None and c.holders and c.of() not in spared for c in copies
-        )
+        return bool(self.spare_bytes) or any(c.holders and c.of() not in spared for c in self._copies())
+
+    def holds(self, copy: Copy) -> bool:
+        return weakref.ref(copy) in self._sizes
 
     def drop_duplicates(self, copies: Iterable[Copy]) -> bool:
         """Drop those of `copies` that exist elsewhere. True if there were any."""
         duplicates = [copy for copy in copies if not copy.is_only()]
         for copy in duplicates:
             self.drop(copy)
+            if copy.form is None:
+                copy.value = None  # The move that evicted it may refer to it for a little longer.
         return bool(duplicates)
 
     def fault(self, message: str, cause: BaseException | None = None) -> MoveError:
         error = MoveError(message if cause is None else f"{message}: {cause!r}")
         error.memory, error.__cause__ = self, cause
         return error
+
+    def _copies(self) -> list[Copy]:
+        return [copy for reference in self._sizes if (copy := reference()) is not None]
 
     def __repr__(self) -> str:
         return f"<memory of {self.name!r}>"

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from dselect.core.failures import ask, drop_locals
 from dselect.core.interrupts import shielded
-from dselect.core.staging import MoveError, MoveReport
+from dselect.core.staging import MoveReport
 from dselect.data import rules
 from dselect.data.memory import Copies, Memory, Observer, Reservation, Transfer, lock
 from dselect.data.space import Array, MemorySpace
@@ -107,7 +107,7 @@ def _forget_lost_copies(reservation: Reservation) -> None:
     for array in reservation.arrays:
         for copy in tuple(array.plain.values()):
             with suppress(Exception):  # The move will fail too, and say why.
-                if copy.value is not None and not copy.memory.space.holds(copy.value):
+                if (value := copy.value) is not None and not copy.memory.space.holds(value):
                     with lock:
                         rules.forget(copy)
 
@@ -181,28 +181,22 @@ def _make_in_turn(transfer: Transfer, started_at: float) -> None:
     if not _claim(transfer):
         _apply(rules.free_link, transfer.link)
         return
-    value, error = _copy(transfer, started_at)
-
-    def end(effects: rules.Effects) -> None:
-        # In this order, the next move of a task that waits goes ahead of the prefetches.
-        rules.end_transfer(effects, transfer, value, error)
-        rules.review(effects)
-        rules.free_link(effects, transfer.link)
-
-    _apply(end, may_call_back=True)
+    _copy(transfer, started_at)
+    _apply(rules.end_turn, transfer, may_call_back=True)
 
 
 def _make(transfer: Transfer) -> None:
     try:
         if _claim(transfer):
-            shielded(_apply, rules.end_transfer, transfer, *_copy(transfer, None))
+            _copy(transfer, None)
+            shielded(_apply, rules.end_transfer, transfer)
     except BaseException:  # Ctrl-C, which must not strand others who wait for the move.
         if transfer.claimed_by == get_ident():
             shielded(_apply, rules.abandon_transfer, transfer)
         raise
 
 
-def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError | None]:
+def _copy(transfer: Transfer, started_at: float | None) -> None:
     """Make one move, and report it. `started_at` is `None` in a blocking caller's thread."""
     array, link = transfer.array, transfer.link
     source = transfer.source.memory if transfer.source else None
@@ -210,7 +204,7 @@ def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError 
     is_callers_thread = started_at is None
     with link.turn:
         started_at = link.space.read_clock() if started_at is None else started_at
-        [(value, cause)] = _attempt(transfer)
+        [(transfer.value, cause)] = _attempt(transfer)
         ended_at = link.space.read_clock()
     if is_callers_thread and isinstance(cause, KeyboardInterrupt | SystemExit):
         raise cause
@@ -219,12 +213,12 @@ def _copy(transfer: Transfer, started_at: float | None) -> tuple[Any, MoveError 
         error = target.fault(f"could not move {array} to {target.name!r}", cause)
     elif cause is not None and source is not None:
         error = source.fault(f"{array} cannot be read from {source.name!r}", cause)
+    transfer.error = error
     if transfer.on_move is not None:
         ask(
             transfer.on_move,
             MoveReport(source, target, array.nbytes, started_at, ended_at, transfer.is_eviction, error),
         )
-    return value, error
 
 
 def _attempt(transfer: Transfer) -> Iterator[tuple[Any, BaseException | None]]:

@@ -119,7 +119,7 @@ class Resident(ResidentBase, Pinned):
     def copy_in(self, space: MemorySpace) -> Any:
         """The plain copy in `space`, or `None` if it would have to be moved there."""
         for memory, copy in tuple(self.copies.plain.items()):
-            if memory.space is space and copy.value is not None:
+            if memory.space is space:
                 return _use(copy)
         return None
 

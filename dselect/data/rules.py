@@ -54,14 +54,17 @@ def review(effects: Effects) -> None:
             is_blocked = not _try_admit(effects, memory, next(iter(memory.waiting_prefetches)))
 
 
-def end_transfer(effects: Effects, transfer: Transfer, value: object, error: MoveError | None) -> None:
-    array, target = transfer.array, transfer.target
+def end_transfer(effects: Effects, transfer: Transfer) -> None:
+    array, target, error = transfer.array, transfer.target, transfer.error
+    value, transfer.value = transfer.value, None
     if error is None and target is not None:
         target.value = value
     elif error is None:
-        array.host = value  # type: ignore[assignment]
+        array.host = value
     has_other_way = error is not None and _find_other_way(transfer)
     _retire(effects, transfer)
+    for copy in array.plain.values():
+        copy.memory.list_for_eviction(copy)
     for reservation in tuple(transfer.waiters):
         reservation.awaited.pop(transfer, None)
         if reservation.is_settled:
@@ -71,6 +74,13 @@ def end_transfer(effects: Effects, transfer: Transfer, value: object, error: Mov
         elif array in reservation.missing:
             _advance(effects, reservation, array, transfer.link.space)
     transfer.waiters.clear()
+
+
+def end_turn(effects: Effects, transfer: Transfer) -> None:
+    # In this order, the next move of a task that waits goes ahead of the prefetches.
+    end_transfer(effects, transfer)
+    review(effects)
+    free_link(effects, transfer.link)
 
 
 def abandon_transfer(effects: Effects, transfer: Transfer) -> None:
@@ -117,10 +127,10 @@ def _try_admit(effects: Effects, memory: Memory, reservation: Reservation) -> bo
 
 def _make_room(effects: Effects, memory: Memory, reservation: Reservation, nbytes: int) -> bool:
     """Evict until `nbytes` are free. False if that means waiting, for a download or for other calls."""
-    victims = _victims(memory, reservation, nbytes)
+    victims = memory.idle_copies(nbytes - memory.free_bytes, reservation.arrays)
     while not _suffice(victims, memory, nbytes) and memory.prefetches and not reservation.is_prefetch:
         _put_off(effects, memory, next(reversed(memory.prefetches)))
-        victims = _victims(memory, reservation, nbytes)
+        victims = memory.idle_copies(nbytes - memory.free_bytes, reservation.arrays)
     is_short = not _suffice(victims, memory, nbytes)
     # With nobody to wait for, as when the capacity has been lowered, it overfills the memory.
     if (
@@ -135,16 +145,6 @@ def _make_room(effects: Effects, memory: Memory, reservation: Reservation, nbyte
         if (array := copy.of()) is not None:
             _await(effects, reservation, array.download or _download(array, copy, reservation, True))
     return not only_copies
-
-
-def _victims(memory: Memory, reservation: Reservation, nbytes: int) -> list[Copy]:
-    victims, short_bytes = [], nbytes - memory.free_bytes
-    for copy in memory.idle_copies(reservation.arrays):
-        if short_bytes <= 0:
-            break
-        victims.append(copy)
-        short_bytes -= copy.nbytes
-    return victims
 
 
 def _suffice(victims: list[Copy], memory: Memory, nbytes: int) -> bool:

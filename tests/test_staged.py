@@ -1,0 +1,258 @@
+"""Staged tasks under a policy: on threads, processes, OpenCL and a user's own device."""
+
+import gc
+import threading
+from collections import namedtuple
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import pytest
+from spaces import Card, CardArray, CardBackend, block, staged
+
+import dselect as ds
+
+increment = staged("increment", lambda x: x + 1)
+add = staged("add", np.add)
+
+
+def on_cards(*cards, policy=ds.DynamicLoadPolicy, **others):
+    return policy({f"card{i}": card for i, card in enumerate(cards)} | others, backend=CardBackend())
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
+
+
+def test_a_chain_crosses_the_link_once_each_way_and_outlives_its_policy():
+    card, step = Card(), block(0)
+    with on_cards(card) as policy:
+        for _ in range(5):
+            step = policy.enqueue(increment, step)
+    assert card.memory.downloads == []
+    assert step.result().get()[0] == 5
+    assert (card.memory.uploads, card.memory.downloads) == ([0], [5])
+    assert card.memory.live_bytes == 800
+
+
+def test_each_kind_of_array_arrives_as_the_resources_own(threads):
+    here, there = Card(), Card()
+    total = staged("total", lambda *arrays: sum(arrays))
+    arrays = (
+        block(1),
+        ds.resident(block(2)),
+        CardArray(here.memory, block(4)),
+        CardArray(there.memory, block(8)),
+    )
+    with on_cards(here, there, cpu=threads) as policy:
+        for name in "card0", "cpu":
+            assert policy.submit_and_wait(total.options(on=name), *arrays).get()[0] == 15
+    assert here.memory.uploads == [1, 2, 8]
+
+
+def test_arguments_cannot_be_written_and_other_values_pass_as_they_are(threads):
+    def look(array, plain, *, keyword):
+        return array.flags.writeable, keyword.flags.writeable, plain
+
+    given, plain = block(1), [block(2)]
+    with ds.FixedResourcePolicy([threads]) as policy:
+        task = ds.Task("look", cpu=look, staged=True)
+        assert policy.submit_and_wait(task, given, plain, keyword=ds.resident(given)) == (False, False, plain)
+    assert given.flags.writeable
+
+
+def test_arrays_in_a_returned_tuple_stay_too(threads):
+    pair = namedtuple("Pair", "array label")
+    with ds.FixedResourcePolicy([threads]) as policy:
+        result = policy.submit_and_wait(staged("pair", lambda x: pair(x + 1, "label")), block(1))
+    assert (type(result.array), result.array.get()[0], result.label) == (ds.Resident, 2, "label")
+
+
+def test_a_result_never_changes_with_the_callers_array(threads):
+    given = block(1)
+    with ds.FixedResourcePolicy([threads]) as policy:
+        result = policy.submit_and_wait(staged("reverse", lambda x: x[::-1]), given)
+    given[:] = 2
+    assert result.get()[0] == 1
+
+
+def test_a_resident_that_is_handed_back_is_the_same_one():
+    kept = ds.resident(block(1))
+    task = ds.Task("same", staged=True).extend(card=lambda card, x: x)
+    with on_cards(Card()) as policy:
+        assert policy.submit_and_wait(task, kept) is kept
+
+
+def test_a_task_that_is_not_staged_gets_the_resident_itself():
+    card, kept = Card(), ds.resident(block(1))
+    with on_cards(card) as policy:
+        assert policy.submit_and_wait(ds.Task("plain").extend(card=lambda card, x: x), kept) is kept
+    assert card.memory.uploads == []
+
+
+def test_a_masked_array_is_refused_rather_than_unmasked(threads):
+    with ds.FixedResourcePolicy([threads]) as policy, pytest.raises(TypeError, match="its data and its mask"):
+        policy.submit(increment, np.ma.masked_all(3))
+
+
+def test_it_runs_in_another_process():
+    card = Card()
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool, on_cards(card, pool=pool) as policy:
+        first = policy.enqueue(increment.options(on="card0"), block(1))
+        result = policy.enqueue(ds.Task("add", cpu=np.add, staged=True), first, block(3)).result()
+    assert (type(result), result.get()[0], card.memory.downloads) == (ds.Resident, 5, [2])
+
+
+def test_it_runs_on_opencl_with_a_policy_or_without(queue, threads):
+    def twice(queue, x):
+        assert x.queue == queue
+        return x + x
+
+    task, given = ds.Task("twice", cpu=lambda x: x + x, opencl=twice, staged=True), np.ones((3, 5), "f4")
+    result = task.run(queue, given.T)
+    with ds.FixedResourcePolicy([queue]) as policy:
+        result = policy.enqueue(task, policy.enqueue(task, result)).result()
+        view = policy.submit_and_wait(ds.Task("row", opencl=lambda queue, x: x[1], staged=True), given)
+    given[:] = 0
+    assert np.array_equal(task.run(threads, result), np.full((5, 3), 16))
+    assert view.get().tolist() == [1] * 5
+
+
+def test_the_next_tasks_arrays_arrive_while_the_device_computes():
+    card, has_arrived = Card(), threading.Event()
+    upload = card.memory.upload
+    card.memory.upload = lambda array: (upload(array), has_arrived.set())[0]
+    with on_cards(card) as policy:
+        first = policy.enqueue(staged("wait", lambda: has_arrived.wait(30)))
+        policy.enqueue(increment, block(1))
+    assert first.result()
+    assert card.memory.uploads == [1]
+
+
+def test_enqueue_does_not_wait_for_a_move_and_the_task_can_still_be_cancelled():
+    card = Card()
+    card.memory.may_move.clear()
+    with on_cards(card) as policy:
+        waiting = policy.enqueue(increment, block(1))
+        assert waiting.cancel()
+        card.memory.may_move.set()
+        assert policy.submit_and_wait(increment, block(2)).get()[0] == 3
+
+
+def test_policies_see_every_array_that_would_have_to_move(threads):
+    class Looking(ds.PolicyBase):
+        def try_select_impl(self, request):
+            seen.append([request.transfer_bytes(each) for each in request.candidates])
+            return request.candidates[0]
+
+    seen = []
+    with on_cards(Card(), Card(), policy=Looking, cpu=threads) as policy:
+        policy.submit_and_wait(add, policy.submit_and_wait(increment, block(1)), block(2, 8))
+    assert seen == [[800, 800, 0], [8, 808, 800]]
+
+
+# ---- A full device ----
+
+
+def test_arguments_that_do_not_fit_go_elsewhere_or_are_refused_with_both_sizes():
+    with on_cards(Card(1000), Card(2000)) as policy:
+        assert policy.submit(add, block(1), block(2)).resource_name == "card1"
+        with pytest.raises(ds.NoResourceError, match=r"'card1' has room for 2000 bytes, .* take 2400"):
+            policy.submit(increment, block(1, 2400))
+        late = policy.enqueue(increment, policy.enqueue(staged("grow", lambda x: np.tile(x, 3)), block(1)))
+        assert isinstance(late.exception(), ds.NoResourceError)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_graph_larger_than_the_device_stays_within_its_capacity(workers):
+    card = Card(4 * 800, workers=workers)
+    with on_cards(card) as policy:
+        level = [policy.enqueue(increment, block(value)) for value in range(32)]
+        while len(level) > 1:
+            level = [policy.enqueue(add, level[i], level[-1 - i]) for i in range(len(level) // 2)]
+    assert level[0].result().get()[0] == sum(range(1, 33))
+    assert card.memory.peak_bytes <= 4 * 800
+
+
+def test_a_result_larger_than_the_device_goes_to_the_host():
+    card = Card(1000)
+    with on_cards(card) as policy:
+        result = policy.submit_and_wait(staged("grow", lambda x: np.tile(x, 3)), block(1))
+        assert policy.submit_and_wait(increment, block(1)).get()[0] == 2
+    assert card.memory.downloads == [1, 2]
+    assert result.get().shape == (300,)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_task_that_fills_the_device_can_wait_for_one_that_it_enqueued(workers):
+    outer = staged("outer", lambda x: policy.enqueue(increment, block(5)).result(30).get()[0])
+    with on_cards(Card(800, workers=workers)) as policy:
+        assert policy.submit(outer, block(1)).result(30) == 6
+
+
+def test_a_copy_that_a_running_task_has_asked_for_is_not_evicted():
+    def use_both(card, first, second):
+        return first.on(card), second.on(card), first.on(card)
+
+    card = Card(800)
+    with on_cards(card) as policy:
+        policy.submit_and_wait(ds.Task("both").extend(card=use_both), *map(ds.resident, (block(1), block(2))))
+    assert card.memory.uploads == [1, 2]
+
+
+# ---- Faults ----
+
+
+def test_a_failed_move_is_the_devices_fault_and_loses_nothing():
+    bad, good, kept = Card(), Card(), ds.resident(block(1))
+    bad.memory.upload_error = OSError("link down")
+    retried = staged("increment", lambda x: x + 1, retries=1)
+    with on_cards(bad, good, policy=ds.RoundRobinPolicy) as policy:
+        with pytest.raises(ds.DeviceError, match=r"to 'card0'.*link down"):
+            policy.submit_and_wait(increment, kept)
+        assert all(policy.submit_and_wait(retried, kept).get()[0] == 2 for _ in range(20))
+        assert policy.stats()["card0"].failed < 10  # It has been rested.
+
+
+def test_a_lost_only_copy_names_its_task_and_device_and_rests_no_other():
+    lost, healthy = Card(), Card()
+    with on_cards(lost, healthy) as policy:
+        made = policy.submit(increment.options(on="card0"), block(1))
+        made.wait()
+        lost.memory.download_error = OSError("fell off the bus")
+        with pytest.raises(ds.DeviceError, match="'increment' on 'card0'"):
+            made.result().get()
+        for _ in range(8):
+            dependent = policy.enqueue(add, policy.enqueue(add.options(on="card1"), made, made), 1)
+            with pytest.raises(ds.DeviceError, match="'increment' on 'card0'"):
+                dependent.result()
+        assert policy.submit(increment, block(1)).resource_name == "card1"
+
+
+def test_an_eviction_that_fails_fails_the_task_and_keeps_the_copy():
+    card = Card(1600)
+    with on_cards(card) as policy:
+        only = policy.submit_and_wait(increment, block(1))
+        card.memory.download_error = OSError("link down")
+        assert isinstance(policy.submit(increment, block(5)).exception(30), ds.DeviceError)
+    card.memory.download_error = None
+    assert only.get()[0] == 2
+
+
+def test_nothing_stays_on_the_device_after_failures_even_while_their_errors_are_kept():
+    card = Card()
+    gc.disable()
+    try:
+        with on_cards(card) as policy:
+            error = policy.enqueue(
+                staged("bad", lambda x: 1 / 0), policy.enqueue(increment, block(1))
+            ).exception()
+            card.memory.download_error = OSError
+            to_host = ds.Task("read").extend(card=lambda card, x: x.get())
+            fault = policy.enqueue(to_host, policy.enqueue(increment, block(1))).exception()
+        assert (type(error), isinstance(fault, ds.DeviceError)) == (ZeroDivisionError, True)
+        assert card.memory.live_bytes == 0
+    finally:
+        gc.enable()
