@@ -120,15 +120,15 @@ def test_offsets_may_pass_four_gibibytes(queue, form):
 
 def test_a_resident_operand_is_packed_once(queue, monkeypatch):
     packs = []
-    pack = cpu_resident._pack
-    monkeypatch.setattr(cpu_resident, "_pack", lambda *args: packs.append(args) or pack(*args))
+    pack = cpu_resident.Packing._pack
+    monkeypatch.setattr(cpu_resident.Packing, "_pack", lambda *args: packs.append(args) or pack(*args))
     b = np.arange(60 * 70, dtype=np.float32).reshape(60, 70)
     weights = resident(b)
     for rows in (5, 30, 55):
         np.testing.assert_array_equal(
             gemm.run(queue, np.eye(rows, 60, dtype=b.dtype), weights, config=GENERAL), b[:rows]
         )
-    assert sum(packed.shape == (1, 60, 70) for _, packed, _ in packs) == 1  # Checks pack others.
+    assert sum(packed.shape == (1, 60, 70) for _, _, packed in packs) == 1  # Checks pack others.
 
 
 def test_threads_that_share_a_device_do_not_share_scratch(queue):

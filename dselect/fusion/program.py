@@ -84,9 +84,9 @@ class Fused:
 
     def __call__(self, z: Array) -> Array:
         """Run it in NumPy. The result keeps the last axis, and may be `z`, which is never written."""
-        return self._run(z, lambda step, operands, result: result)
+        return self.run_adjusted(z, lambda step, operands, result: result)
 
-    def _run(self, z: Array, adjust: Callable[[Step, list[Array], Array], Array]) -> Array:
+    def run_adjusted(self, z: Array, adjust: Callable[[Step, list[Array], Array], Array]) -> Array:
         structure = self.structure
         columns = z.shape[-1] // (1 + structure.gated)
         results: dict[int, Array] = {}
@@ -145,7 +145,7 @@ class Fused:
 
     def mismatches(self, z: Array, result: Array) -> NDArray[np.bool_]:
         """Where a kernel's `result` for `z` is further from NumPy's than rounding can explain."""
-        return known_answer.mismatches(lambda adjust: self._run(z, adjust), result)
+        return known_answer.mismatches(lambda adjust: self.run_adjusted(z, adjust), result)
 
 
 # As the widest type it rounds nothing: the store that follows does.

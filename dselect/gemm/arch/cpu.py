@@ -34,6 +34,10 @@ MOST_SCRATCH_BYTES = 192 * 2**20
 # The C library maps a result this large afresh. Cores that share its rows then each zero the same huge pages.
 FRESH_RESULT_BYTES = 32 * 2**20
 
+# Units of whole rows. With ample rows, packing b costs a few percent; with scant ones, a fifth or more.
+AMPLE_ROWS, SCANT_ROWS = 384, 64
+WHOLE_ROW_FRACTION = 4  # Together, the cores hold at most one part in so many of a product beyond the cache.
+
 # What a core does. Two multiply-adds and two loads a cycle is true of most since 2013.
 ISSUE_WIDTH = 2
 MULTIPLY_ADD_LATENCY = 4
@@ -179,10 +183,10 @@ def _small_layouts(desc: GemmDesc) -> Iterator[Layout]:
 
 def _suitable_tiles(desc: GemmDesc, shape: _Shape) -> Iterator[_Tile]:
     tiles, lanes = _tiles(desc), _lanes(desc)
-    packed = [_Tile("cpu", rows, vectors * lanes) for rows, vectors in tiles["cpu"]]
+    packed = _packed_tiles(desc)
     # A resident b is packed for one width of tile, so that must not change with the number of rows.
     if desc.b_resident and shape.n >= packed[0].n and not shape.transposed:
-        packed = [min(packed, key=lambda tile: _cycles_per_row(desc, tile))]
+        packed = [_best_packed_tile(desc)]
     yield from packed
     for rows, vectors in tiles["cpu_stream"]:
         if shape.m <= MOST_STREAM_ROWS and not shape.b_transposed:
@@ -285,6 +289,30 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
     return Layout(tile.form, block_m, block_n, block_k, tile.m, tile.n, parts.k, panel_n, shape.transposed)
 
 
+def whole_row_layout(desc: GemmDesc, cores: int, has_prologue: bool, reduces: bool) -> Layout | None:
+    """Units of whole rows, which a prologue or a reduction needs. None if they would be too short to pay."""
+    tile, roomy = _best_packed_tile(desc), _shape(desc, False)._replace(m=AMPLE_ROWS)
+    block_k = _block_k(desc, roomy, tile, _Parts())
+    panel_n = _even(desc.n, _panel_elements(desc, roomy) // block_k, tile.n)
+
+    row_reals = desc.k * has_prologue + desc.n * (reduces or block_k < desc.k)
+    rows = _cached_reals(desc) // 2 // row_reals
+    is_b_small = desc.n * desc.k <= 4 * _cached_reals(desc)
+    if panel_n < desc.n or block_k < desc.k:  # Each unit reads b again, and packs it unless it is resident.
+        spare_rows = desc.batch * desc.m // WHOLE_ROW_FRACTION // cores
+        most_rows = MOST_SCRATCH_BYTES_PER_CORE // desc.accumulator_bytes // row_reals
+        rows = max(rows, min(AMPLE_ROWS // (1 + 3 * desc.b_resident), spare_rows, most_rows))
+    blocks = ceil_div(desc.m, max(rows, tile.m))
+    if desc.batch < cores * 4:
+        blocks = _piece(blocks, 1, cores // math.gcd(cores, desc.batch))
+    block_m = _piece(desc.m, blocks, tile.m)
+    if block_m < min(SCANT_ROWS // (1 + desc.b_resident), desc.m + 1) and not is_b_small:
+        return None
+    if block_m * row_reals * desc.accumulator_bytes > 2 * MOST_SCRATCH_BYTES_PER_CORE:
+        return None
+    return Layout("cpu", block_m, desc.n, block_k, tile.m, tile.n, 1, panel_n)
+
+
 def _step_cycles(rows: float, registers: float) -> float:
     """One k of a tile. It is held up by its multiply-adds, its loads, or the latency of a sum."""
     multiply_adds, loads = rows * registers / ISSUE_WIDTH, (rows + registers) / ISSUE_WIDTH
@@ -321,9 +349,18 @@ def _multiply_cycles(desc: GemmDesc, layout: Layout, rows: int, columns: int, de
     return (step * steps + call * calls) * rows / band * live
 
 
-def _cycles_per_row(desc: GemmDesc, tile: _Tile) -> float:
-    layout, rows = Layout(tile.form, 1, 1, DEEP_PASS, tile.m, tile.n), 24 * tile.m
-    return _multiply_cycles(desc, layout, rows, desc.n, desc.k) / rows * _tile_factor(desc, layout)
+def _packed_tiles(desc: GemmDesc) -> list[_Tile]:
+    return [_Tile("cpu", rows, vectors * _lanes(desc)) for rows, vectors in _tiles(desc)["cpu"]]
+
+
+def _best_packed_tile(desc: GemmDesc) -> _Tile:
+    """The best for these columns, whatever the number of rows."""
+
+    def cycles(tile: _Tile) -> float:
+        layout = Layout(tile.form, 1, 1, DEEP_PASS, tile.m, tile.n)
+        return _multiply_cycles(desc, layout, AMPLE_ROWS, desc.n, desc.k) * _tile_factor(desc, layout)
+
+    return min(_packed_tiles(desc), key=cycles)
 
 
 def _tile_factor(desc: GemmDesc, layout: Layout) -> float:

@@ -1,8 +1,6 @@
-"""Launches the CPU kernel. kernels/cpu_gemm.cl says how it works."""
+"""Prepares launches of the CPU kernel. kernels/cpu_gemm.cl says how it works."""
 
-import struct
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -10,16 +8,15 @@ import pyopencl as cl
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
 from dselect.gemm.device import cpu_resident, cpu_source
-from dselect.gemm.device.cpu_plan import Plan, Problem, make_plan
-from dselect.gemm.device.cpu_resident import Packing
-from dselect.gemm.device.cpu_source import Types
-from dselect.gemm.product import Mask, Product
-from dselect.opencl import programs
+from dselect.gemm.device.cpu_launch import InPlaceLaunch, Launch
+from dselect.gemm.device.cpu_plan import Problem, make_plan
+from dselect.gemm.device.cpu_source import Functions, Types
+from dselect.gemm.product import Product
 from dselect.opencl.arrays import Array
-from dselect.opencl.scratch import give_back_scratch, take_scratch
-from dselect.opencl.session import Session
-from dselect.opencl.workspace import workspace
+from dselect.opencl.workspace import Workspace, workspace
 from dselect.operations.dtypes import is_bfloat16
+
+__all__ = ["FORMS", "Launch", "check", "prepare", "source", "workers"]
 
 FORMS = cpu_source.FORMS
 SIMPLE_FORMS = ("cpu_axpy", "cpu_small")  # They pack nothing, and know no masks.
@@ -27,94 +24,61 @@ VECTOR_WIDTHS = (2, 4, 8, 16)
 MOST_TILE_VECTORS = 64  # Twice the registers of any processor. More would only make the build slow.
 MOST_SCRATCH_BYTES = 2**31
 
-_FOUR_STRIDES = struct.Struct("16q")
-
-
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """Runs products of one kind. It holds no array and no queue, so threads may share it."""
-
-    config: GemmConfig
-    source: str
-    plan: Plan
-    real: type[np.floating[Any]]
-    turns_result: bool  # A transposed result that is a vector lies the same way in memory either way.
-    a_packing: Packing | None  # For a resident that is packed ahead.
-    b_packing: Packing | None
-
-    def __call__(self, queue: cl.CommandQueue, product: Product) -> None:
-        """Fill `product.out`, and return when it is done."""
-        a, b, c, out, plan = product.a, product.b, product.c, product.out, self.plan
-        a_resident, b_resident = product.a_resident, product.b_resident
-        if self.config.transposed:
-            a, a_resident, b, b_resident = b.mT, b_resident, a.mT, a_resident
-        if self.turns_result:
-            out, c = out.mT, None if c is None else c.mT
-
-        with Session(queue) as session:
-            a_buffer, a_offset, a_strides = cpu_resident.read(session, a, a_resident, self.a_packing)
-            b_buffer, b_offset, b_strides = cpu_resident.read(session, b, b_resident, self.b_packing)
-            out_buffer, out_offset, out_strides = session.write(out)
-            c_buffer, c_offset, c_strides = (None, 0, out_strides) if c is None else session.read(c)
-            strides = _FOUR_STRIDES.pack(
-                a_offset, *a_strides, b_offset, *b_strides, c_offset, *c_strides, out_offset, *out_strides
-            )
-            scratch = take_scratch(session.workspace, plan.scratch_bytes)
-            common = strides + plan.fields, scratch
-            operands = a_buffer, b_buffer, _flags(session, product.a_mask)
-            scales = self.real(product.alpha), self.real(product.beta)
-            captured = product.epilogue.arguments(session.read) if product.epilogue else ()
-            result = out_buffer, c_buffer, _flags(session, product.out_mask), *scales, *captured
-
-            multiply = programs.kernel(queue, self.source, "multiply")
-            session.launch(multiply, (plan.workers,), (1,), *common, *operands, *result)
-            if plan.split_blocks:
-                add_parts = programs.kernel(queue, self.source, "add_parts")
-                session.launch(add_parts, (plan.split_blocks,), (1,), *common, *result)
-        give_back_scratch(session.workspace, scratch)
-
 
 def prepare(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Launch:
-    """Work out all that depends only on the kind of `product`."""
-    fused = product.epilogue or IDENTITY
-    config = _fitted(config, product.masked, fused.gated)
+    """Work out all that depends only on the kind of `product`.
+
+    A prologue or a reducing epilogue needs a configuration from cpu_rows.py.
+    """
+    epilogue, prologue = product.epilogue or IDENTITY, product.prologue
+    gated = epilogue.gated and not epilogue.reduces  # One that reduces finds the halves in whole rows.
+    config = _fitted(config, product.masked, gated)
     a, b, out = product.a, product.b, product.out
     a_is_resident, b_is_resident = product.a_resident is not None, product.b_resident is not None
     turns_result = False
     if config.transposed:
         a, a_is_resident, b, b_is_resident = b.mT, b_is_resident, a.mT, a_is_resident
-        turns_result = not fused.arrays and (product.m == 1 or out.strides[1] == out.itemsize)
-    (batch, m, k), sides = a.shape, 1 + fused.gated
+        turns_result = not epilogue.arrays and (product.m == 1 or out.strides[1] == out.itemsize)
 
     types = Types(product.dtype.itemsize, is_bfloat16(a.dtype), is_bfloat16(b.dtype), out.itemsize == 2)
-    if types.a_bfloat and types.b_bfloat and config.kernel == "cpu" and config.vector_width >= 4:
+    both_bfloat = types.b_bfloat and is_bfloat16(prologue.dtype if prologue else a.dtype)
+    if both_bfloat and types.a_bfloat and config.kernel == "cpu" and config.vector_width >= 4:
         types = types._replace(bfloat_dot=cpu_source.has_bfloat_dot(queue))
-    program = cpu_source.program(config, types, fused.source)
+    program = cpu_source.program(config, types, cpu_source.functions(product, types))
 
-    pack_a = _packs_a(config, types, a)
+    pack_a = prologue is not None or _packs_a(config, types, a)
     a_packing = b_packing = None
-    if a_is_resident and pack_a:
-        a_packing, pack_a = cpu_resident.in_rows(program, config, types, a.shape), False
+    if a_is_resident and pack_a and prologue is None:
+        a_packing, pack_a = cpu_resident.in_rows(program, config, types, a), False
     if b_is_resident and config.kernel == "cpu":
-        b_packing = cpu_resident.in_tiles(program, config, types, b.shape, sides)
+        b_packing = cpu_resident.in_tiles(program, config, types, b, 1 + gated)
 
-    cores = workspace(queue).hardware.compute_units
+    space = workspace(queue)
     problem = Problem(
-        batch=batch,
-        m=m,
-        n=b.shape[2] // sides,
-        k=k,
+        batch=a.shape[0],
+        m=a.shape[1],
+        n=b.shape[2] // (1 + gated),
+        k=a.shape[2],
         real_bytes=types.real_bytes,
-        workers=min(cores, product.threads or cores),
-        gated=fused.gated,
+        workers=workers(space, product),
+        gated=gated,
         transposed=config.transposed and not turns_result,
         pack_a=pack_a,
-        b_tile=b_packing.steps[2] if b_packing else 0,
+        b_tile=b_packing.tile_step if b_packing else 0,
         mask_block=product.mask_block if product.masked else 0,
         sums_are_result=_sums_are_result(product),
+        has_prologue=prologue is not None,
+        reduces=epilogue.reduces,
     )
     real = np.float64 if types.real_bytes == 8 else np.float32
-    return Launch(config, program, make_plan(problem, config), real, turns_result, a_packing, b_packing)
+    launch = Launch(config, program, make_plan(problem, config), real, turns_result, a_packing, b_packing)
+    return InPlaceLaunch(launch, product) if InPlaceLaunch.suits(launch, space, product) else launch
+
+
+def workers(space: Workspace, product: Product) -> int:
+    """The host's limit on threads binds only its own processor."""
+    cores = space.hardware.compute_units
+    return min(cores, product.threads) if product.threads and space.works_in_host_memory else cores
 
 
 def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
@@ -153,7 +117,9 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
 def source(desc: GemmDesc, config: GemmConfig, fused: Fused = IDENTITY) -> str:
     """OpenCL C that is ready to compile."""
     types = Types(desc.dtype.itemsize, desc.a_bfloat16, desc.b_bfloat16, desc.dtype.itemsize == 2)
-    return cpu_source.program(_fitted(config, bool(desc.mask_block), fused.gated), types, fused.source)
+    return cpu_source.program(
+        _fitted(config, bool(desc.mask_block), fused.gated), types, Functions(fused.source)
+    )
 
 
 def _fitted(config: GemmConfig, masked: bool, gated: bool) -> GemmConfig:
@@ -176,10 +142,3 @@ def _packs_a(config: GemmConfig, types: Types, a: Array) -> bool:
 def _sums_are_result(product: Product) -> bool:
     plain = product.epilogue is None and product.alpha == 1 and product.c is None
     return plain and product.out_mask is None and product.out.itemsize > 2
-
-
-def _flags(session: Session, mask: Mask | None) -> cl.Buffer | None:
-    if mask is None:
-        return None
-    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-    return cl.Buffer(session.workspace.context, flags, hostbuf=np.ascontiguousarray(mask))

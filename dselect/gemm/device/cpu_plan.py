@@ -31,6 +31,8 @@ class Problem(NamedTuple):
     b_tile: int = 0  # For a `b` that is already packed, the distance between its tiles.
     mask_block: int = 0
     sums_are_result: bool = False
+    has_prologue: bool = False
+    reduces: bool = False
 
 
 class Fields(NamedTuple):
@@ -96,7 +98,7 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         rows_that_fit = MOST_PACKED_A_BYTES // max(problem.workers, 16) // (block_k * problem.real_bytes)
         block_m = min(block_m, round_up(rows_that_fit + 1, config.tile_m))
     unit_m = block_m
-    if shares_panels(config.kernel, k <= block_k, problem.pack_a, problem.transposed):
+    if not problem.reduces and shares_panels(config.kernel, k <= block_k, problem.pack_a, problem.transposed):
         block_n = panel_n
         rows = ceil_div(SHORT_UNIT_MULTIPLY_ADDS, sides * panel_n * k)
         unit_m = min(round_up(rows, 2 * problem.mask_block or 4 * config.tile_m), block_m)
@@ -109,12 +111,16 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
 
     # The extra line takes whole-vector reads and writes that run past a row's end, and keeps rows whose
     # length is a power of two out of each other's cache sets.
-    packed_row = round_up(block_k, line) + line
+    packed_row = round_up(k if problem.has_prologue else block_k, line) + line
     sums_row = round_up(sides * block_n, line) + line
     unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
-    stores_last = split_k > 1 or problem.transposed or config.kernel == "cpu_axpy"
+    stores_last = split_k > 1 or problem.transposed or problem.reduces or config.kernel == "cpu_axpy"
     sums_wait = split_k == 1 and (k > block_k or stores_last)
-    strip_at = 0 if problem.b_tile or config.kernel == "cpu_axpy" else sides * panel_n * packed_row
+    strip_at = (
+        0
+        if problem.b_tile or config.kernel == "cpu_axpy"
+        else sides * panel_n * (round_up(block_k, line) + line)
+    )
     packed_a_at = strip_at + config.tile_m * sums_row
     sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)

@@ -1,8 +1,8 @@
 """Resident operands of the CPU kernel: packed once if the form would pack them, else read where they lie."""
 
+import math
 import struct
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -25,73 +25,80 @@ WIDEST_VECTOR = 16
 _STRIDES = struct.Struct("4q")
 
 
-@dataclass(frozen=True)
 class Packing:
-    """The layout of a packed copy. Programs that read the same layout share the copy."""
+    """How views like this one are packed. Programs that read the same layout share the copy."""
 
-    is_b: bool
-    item_bytes: int
-    steps: tuple[int, int, int]  # The distances between matrices, rows and tiles.
-    sides: int
-    program: str = field(compare=False)
+    def __init__(
+        self,
+        program: str,
+        view: Array,
+        is_b: bool,
+        item_bytes: int,
+        steps: tuple[int, int, int],
+        sides: int = 1,
+    ) -> None:
+        """`steps` are the distances between matrices, rows and tiles."""
+        self.strides = steps[0] if view.strides[0] else 0, steps[1], 1
+        self.tile_step = steps[2]
+        self._program = program
+        self._layout = is_b, item_bytes, steps, sides
+        self._key = "cpu packed", self._layout, view.shape, view.strides
+        self._elements = math.prod(
+            size for size, stride in zip(view.shape, view.strides, strict=True) if stride
+        )
+
+    def copy(self, queue: cl.CommandQueue, view: Array, resident: Resident) -> cl.Buffer:
+        """The packed copy of a view of `resident`, which is made if it is missing."""
+        # A view of all of it can start in only one place, and an array's address is slow to ask for.
+        key = self._key if resident.size == self._elements else (self._key, geometry(view))
+        return resident.form(space_of(queue), key, partial(self._pack, queue, view))
+
+    def _pack(self, queue: cl.CommandQueue, view: Array) -> tuple[cl.Buffer, int]:
+        is_b, item_bytes, steps, sides = self._layout
+        batch, rows, columns = len(view) if view.strides[0] else 1, view.shape[1], view.shape[2] // sides
+        nbytes, items = batch * steps[0] * item_bytes, (ceil_div(rows, ITEM_ROWS), batch)
+        pack_whole = programs.kernel(queue, self._program, "pack_whole")
+        with Session(queue) as session:
+            copy = zeroed_buffer(session.workspace, nbytes)
+            buffer, offset, strides = session.read(view)
+            for side in range(sides):
+                source = buffer, _STRIDES.pack(offset + side * columns * strides[2], *strides)
+                target = copy, _STRIDES.pack(side * steps[0] // sides, *steps)
+                sizes = map(np.int64, (is_b, rows, columns, ITEM_ROWS))
+                session.launch(pack_whole, items, (1, 1), *source, *target, *sizes)
+        return copy, nbytes
 
 
-def in_rows(program: str, config: GemmConfig, types: Types, shape: tuple[int, ...]) -> Packing:
-    """For `a`: row-major order, as the register tile reads it."""
-    stored_bytes = 2 if types.a_bfloat else types.item_bytes
-    item_bytes = stored_bytes if config.kernel == "cpu_dot" or types.bfloat_dot else types.real_bytes
-    row = round_up(shape[2], WIDEST_VECTOR)
-    return Packing(False, item_bytes, (shape[1] * row, row, 0), 1, program)
+def in_rows(program: str, config: GemmConfig, types: Types, a: Array) -> Packing:
+    """Row-major order, as the register tile reads it."""
+    item_bytes = a.itemsize if config.kernel == "cpu_dot" or types.bfloat_dot else types.real_bytes
+    row = round_up(a.shape[2], WIDEST_VECTOR)
+    return Packing(program, a, False, item_bytes, (a.shape[1] * row, row, 0))
 
 
-def in_tiles(program: str, config: GemmConfig, types: Types, shape: tuple[int, ...], sides: int) -> Packing:
-    """For `b`: tiles of `tile_n` columns and all its rows. Each side of a gate starts a new tile."""
-    _, k, n = shape
+def in_tiles(program: str, config: GemmConfig, types: Types, b: Array, sides: int) -> Packing:
+    """Tiles of `tile_n` columns and all the rows. Each side of a gate starts a new tile."""
+    _, k, n = b.shape
     item_bytes, rows = (2, round_up(k, 2)) if types.b_bfloat else (types.real_bytes, k)
     steps = (sides * rows * round_up(n // sides, config.tile_n), config.tile_n, rows * config.tile_n)
-    return Packing(True, item_bytes, steps, sides, program)
+    return Packing(program, b, True, item_bytes, steps, sides)
 
 
-def read(session: Session, operand: Array, resident: Resident | None, packing: Packing | None) -> DeviceArray:
-    """`operand` for the kernel to read. If it is a view of a resident, it reaches the device only once."""
-    if resident is None or (packing is None and isinstance(operand, DeviceView)):
-        return session.read(operand)
-    queue = session.queue
-    space, view = space_of(queue), _identity(operand)
-    if packing is not None:
-        return resident.form(space, (packing, view), lambda: _pack(queue, operand, packing))
+def read_in_place(session: Session, view: Array, resident: Resident | None) -> DeviceArray:
+    """An operand that is not packed ahead. If it is a view of a resident, it reaches the device only once."""
+    if resident is None or isinstance(view, DeviceView):
+        return session.read(view)
+    space = space_of(session.queue)
     if not space.shares_host_memory:
-        return resident.form(space, ("cpu in place", view), lambda: _upload(space, operand))
+        return resident.form(space, ("cpu in place", geometry(view)), partial(_upload, space, view))
     # An empty copy tells the scheduler that the operand needs no transfer to this device.
     resident.form(space, "cpu in place", lambda: (None, 0))
-    return session.read(operand)
+    return session.read(view)
 
 
-def _identity(view: Array | DeviceView) -> Hashable:
-    """What tells one view of a resident from another."""
-    return (view.offset, view.shape, view.strides) if isinstance(view, DeviceView) else geometry(view)
-
-
-def _upload(space: OpenCLSpace, operand: Array) -> tuple[DeviceArray, int]:
+def _upload(space: OpenCLSpace, view: Array) -> tuple[DeviceArray, int]:
     """In row-major order, which every form can read."""
-    copy = space.upload(operand if operand.strides[0] else operand[:1])
-    _, rows, columns = operand.shape
-    strides = rows * columns if operand.strides[0] else 0, columns, 1
+    copy = space.upload(view if view.strides[0] else view[:1])
+    _, rows, columns = view.shape
+    strides = rows * columns if view.strides[0] else 0, columns, 1
     return DeviceArray(cast(cl.Buffer, copy.base_data), 0, strides), copy.nbytes
-
-
-def _pack(queue: cl.CommandQueue, operand: Array, packing: Packing) -> tuple[DeviceArray, int]:
-    batch, rows, columns = operand.shape
-    batch, columns = batch if operand.strides[0] else 1, columns // packing.sides
-    matrix_step, row_step, _ = packing.steps
-    nbytes = batch * matrix_step * packing.item_bytes
-    pack_whole = programs.kernel(queue, packing.program, "pack_whole")
-    with Session(queue) as session:
-        copy = zeroed_buffer(session.workspace, nbytes)
-        buffer, offset, strides = session.read(operand)
-        for side in range(packing.sides):
-            source = buffer, _STRIDES.pack(offset + side * columns * strides[2], *strides)
-            target = copy, _STRIDES.pack(side * matrix_step // packing.sides, *packing.steps)
-            sizes = map(np.int64, (packing.is_b, rows, columns, ITEM_ROWS))
-            session.launch(pack_whole, (ceil_div(rows, ITEM_ROWS), batch), (1, 1), *source, *target, *sizes)
-    return DeviceArray(copy, 0, (matrix_step if batch > 1 else 0, row_step, 1)), nbytes

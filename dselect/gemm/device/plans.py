@@ -9,7 +9,7 @@ import pyopencl as cl
 from dselect.core.context import note
 from dselect.core.errors import DeviceError
 from dselect.gemm.config import GemmConfig
-from dselect.gemm.device import rowwise, runner
+from dselect.gemm.device import cpu_rows, rowwise, runner
 from dselect.gemm.product import Product
 from dselect.gemm.row_panels import needs_whole_rows
 from dselect.gemm.tuning import winners
@@ -26,9 +26,6 @@ class Plan(NamedTuple):
 
 def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> None:
     """Fill `product.out`, and return when it is done."""
-    if needs_whole_rows(product):
-        rowwise.run(queue, product, partial(multiply, queue, config))
-        return
     plans: dict[Hashable, Plan] = workspace(usable(queue)).attached.setdefault(__name__, {})
     key = product.kind, config, winners.generation
     if (plan := plans.get(key)) is not None:
@@ -42,7 +39,12 @@ def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product
         else:
             note(plan.note)
             return
-    if callable(launch := runner.multiply(queue, product, config)):
+    if not needs_whole_rows(product):
+        launch = runner.multiply(queue, product, config)
+    elif config or usable(queue) is not queue or (launch := cpu_rows.multiply(queue, product)) is None:
+        rowwise.run(queue, product, partial(multiply, queue, config))
+        return
+    if launch is not None:
         if len(plans) >= MOST_PLANS:
             plans.clear()
         plans[key] = Plan(launch, f"ran {runner.summary(launch.config)}")

@@ -20,7 +20,7 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
     const Prefetch prefetch = plan_prefetch(plan, operands, unit, piece);
     const Mask a_mask = operands->a_mask, out_mask = operands->out_mask;
     const bool first = pass.begin == unit->depth.begin;
-    const bool storing = pass.end == unit->depth.end && !plan->stores_last;
+    const bool storing = !REDUCES && pass.end == unit->depth.end && !plan->stores_last;
     // Whole tiles that need no store go straight to `out`. The rest wait for it in a buffer that stays in L1.
     const long direct = storing && plan->sums_are_result ? size(columns) / TILE_N * TILE_N : 0;
     __global real *strip_sums = operands->scratch + plan->strip_at;

@@ -30,21 +30,28 @@ INLINE Unit find_unit(const Plan *plan, long number, __global real *shared, __gl
 }
 
 OUTLINE void multiply_units(const Plan *plan, Operands *operands, const Result *result, __global real *shared,
-                            Range numbers EPILOGUE_PARAMS)
+                            Range numbers FUSED_PARAMS)
 {
     ROLLED for (long number = numbers.begin; number < numbers.end; number++) {
         const Unit unit = find_unit(plan, number, shared, operands->scratch);
         if (size(unit.rows) <= 0)  // the last block of rows may be short
             continue;
+#if PROLOGUE
+        run_prologue(plan, operands, &unit PROLOGUE_ARGS);
+#endif
         multiply_unit(plan, operands, result, &unit EPILOGUE_ARGS);
+#if REDUCES
+        run_reduction(plan, result, &unit REDUCTION_ARGS);
+#else
         if (plan->stores_last && plan->split_k == 1)
             store_unit(plan, result, operands->out_mask, &unit EPILOGUE_ARGS);
+#endif
     }
 }
 
 KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a, const __global b_stored *b,
                      const __global uchar *a_mask, __global out_stored *out, const __global stored *c,
-                     const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
+                     const __global uchar *out_mask, real alpha, real beta FUSED_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
     Operands operands = {
@@ -57,7 +64,7 @@ KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored 
     };
     Range numbers;
     for (uint emptied = 0; draw_units(&plan, scratch, &emptied, &numbers);)
-        multiply_units(&plan, &operands, &result, scratch, numbers EPILOGUE_ARGS);
+        multiply_units(&plan, &operands, &result, scratch, numbers FUSED_ARGS);
 }
 
 // After `multiply` with a split k: each work-item adds up the parts of one block, always in the same order.

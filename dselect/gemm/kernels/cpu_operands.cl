@@ -26,6 +26,8 @@ INLINE Rows prepare_a(const Plan *plan, const Operands *operands, const Unit *un
     }
 
     __global a_packed *copy = (__global a_packed *)(operands->scratch + plan->packed_a_at);
+    if (PROLOGUE)  // which has left whole rows there
+        return (Rows){copy + pass.begin, plan->packed_row};
     Range band, run;
     ROLLED for (long top = unit->rows.begin; top < unit->rows.end; top = band.end) {
         band = take_within_block(operands->a_mask, top, size(unit->rows), unit->rows.end);

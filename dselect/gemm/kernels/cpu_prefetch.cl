@@ -24,7 +24,10 @@ INLINE Piece piece_after(const Plan *plan, const Unit *unit, Piece piece)
     if (piece.pass.end < unit->depth.end)
         return (Piece){take(piece.pass.end, plan->block_k, unit->depth.end),
                        take(unit->columns.begin, plan->panel_n, unit->columns.end)};
-    return (Piece){take(0, plan->block_k, plan->k), take(unit->columns.end, plan->panel_n, plan->n)};
+    // After the last columns come the first, for the next block of rows, unless this piece is all of b.
+    const bool starts_again = unit->columns.end == plan->n && (piece.columns.begin || piece.pass.begin);
+    const long left = starts_again && unit->block_rows.end < plan->m ? 0 : unit->columns.end;
+    return (Piece){take(0, plan->block_k, plan->k), take(left, plan->panel_n, plan->n)};
 }
 
 INLINE Prefetch plan_prefetch(const Plan *plan, const Operands *operands, const Unit *unit, Piece piece)

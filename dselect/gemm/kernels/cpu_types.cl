@@ -6,6 +6,7 @@
 //   A_BFLOAT, B_BFLOAT  the operand is bfloat16, in a float32 product
 //   BFLOAT_DOT          both are, the form is the packed one, and the processor has vdpbf16ps
 //   OUT_HALF            the result is float16; otherwise it is real
+//   PROLOGUE, REDUCES   see cpu_rows.cl
 
 #if A_BFLOAT
 typedef bfloat a_stored;
