@@ -94,6 +94,23 @@ def test_a_second_fault_is_the_callers(queue, monkeypatch):
     assert len(attempts) == 2
 
 
+@pytest.mark.parametrize("kind", [ds.RoundRobinPolicy, ds.EarliestFinishPolicy])
+def test_submissions_are_operands_and_options_apply(queue, executor, kind):
+    x, w, go = integers(20, 20), integers(20, 20, seed=1), threading.Event()
+    with kind({"cpu": executor, "device": queue}) as policy:
+        first = policy.enqueue(ds.Task("load", cpu=lambda: go.wait() and x))
+        hidden = policy.enqueue(gemm.options(on="device", work=1e6), first, resident(w), keep=True)
+        last = policy.enqueue(gemm.options(on="cpu", priority=1), w, hidden, beta=1, c=first, epilogue=halve)
+        misfit = policy.enqueue(gemm, hidden, integers(3, 3))
+        go.set()
+        np.testing.assert_array_equal(last.result(), (w @ (x @ w) + x) / 2)
+        assert isinstance(hidden.result(), ds.Resident)
+        assert (hidden.resource_name, last.resource_name) == ("device", "cpu")
+        assert isinstance(misfit.exception(), ValueError)
+        with pytest.raises(TypeError, match=r"pass its \.result"):
+            matmul(first, w)
+
+
 def test_gemm_survives_pickling(executor):
     a = integers(3, 3)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(gemm)).run(executor, a, a), a @ a)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from operator import call
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -29,7 +29,8 @@ def narrowed(queue: cl.CommandQueue, cores: int | None) -> cl.CommandQueue:
     if cores is None or cores >= queue.device.max_compute_units:
         return queue
     try:
-        parts = queue.device.create_sub_devices([cl.device_partition_property.EQUALLY, cores])
+        partition: list[Any] = [cl.device_partition_property.EQUALLY, cores]
+        parts = queue.device.create_sub_devices(partition)
         return new_queue(parts[os.getpid() % len(parts)])  # So that processes side by side spread out.
     except cl.Error:
         return queue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable
 from functools import partial
 from operator import attrgetter
@@ -93,15 +92,8 @@ def _division(gemm: Task, policy: PolicyBase, call: Call, product: Product) -> D
 
 def _only_on(gemm: Task, policy: PolicyBase, silicon: int) -> Task:
     """`gemm` for one processor. Left to choose, a policy with one stale timing puts two panels on another."""
-    targets = [each.target for each in policy.candidates if each.silicon == silicon]
-
-    def accepts(target: Any, /, *args: Any, **kwargs: Any) -> str | None:
-        if not any(target is each for each in targets):
-            return "has a panel of its own"
-        return None if gemm.accepts is None else gemm.accepts(target, *args, **kwargs)
-
-    task = copy.copy(gemm)
-    task.accepts, task.retries = accepts, 0
+    task = gemm.options(on=[each.name for each in policy.candidates if each.silicon == silicon])
+    task.retries = 0
     return task
 
 
