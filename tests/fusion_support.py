@@ -62,7 +62,7 @@ def zero_negatives(x):
 UNARY = [
     *(np.negative, np.positive, np.abs, np.fabs, np.square, np.reciprocal, np.sqrt, np.rint, np.round),
     *(np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, in_place_root, zero_negatives),
-    *(lambda x, power=power: x**power for power in (1, 2, 2.0, 3, 0.5, -1, -1.0)),
+    *(lambda x, power=power: x**power for power in (1, 2, 2.0, 3, 0.5, -0.5, -1, -1.0)),
     *(lambda x, power=power: np.power(x, power) for power in (2, 3, 0.5, -1)),
     lambda x: 1 / x,
     lambda x: x.clip(0, 6),

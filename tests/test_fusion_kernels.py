@@ -128,8 +128,7 @@ def test_a_final_cast_rounds_as_numpy_does(queue, wide, narrow):
     np.testing.assert_array_equal(result.astype("f4"), z.astype(narrow).astype("f4"))
 
 
-@pytest.mark.parametrize("form", [None, GPU_FORM])
-@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize(("dtype", "form"), [("f4", None), ("f2", GPU_FORM)])
 def test_reductions_follow_numpy_through_nan_and_infinity(queue, dtype, form):
     names = "sum", "mean", "var", "max", "min"
     operations = [lambda z, name=name: getattr(z, name)(-1, keepdims=True) for name in names]

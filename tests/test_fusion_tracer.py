@@ -182,6 +182,14 @@ def test_a_known_answer_notices_one_wrong_element(function):
     assert np.argwhere(fused.mismatches(z, result)).tolist() == [[1, 2, result.shape[-1] - 1]]
 
 
+def test_a_known_answer_allows_a_fused_multiply_add_and_flushing_to_zero():
+    z = sample((1, M, N))
+    fused = trace(lambda z: z * z - z, z.shape, z.dtype)
+    assert not fused.mismatches(z, (z.astype("f8") ** 2 - z).astype("f4")).any()
+    z[...] = -100
+    assert not trace(lambda z: np.log(np.exp(z)), z.shape, z.dtype).mismatches(z, z * np.inf).any()
+
+
 def test_a_known_answer_allows_for_a_function_that_magnifies_an_ulp():
     z = np.arange(1, 1 + M * N, dtype="f4").reshape(1, M, N)
     fused = trace(lambda z: np.where(np.exp(np.log(z)) > z, z, -z), z.shape, z.dtype).sample(z.shape)

@@ -26,7 +26,7 @@ _ON_BOOLEANS: dict[Any, str] = {
     np.invert: "logical_not",
 }
 # Other powers would need the driver's pow(), which is slow, and on PoCL 3.1 overflows for 1e-7 ** 700.
-_POWERS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -1: "reciprocal"}
+_POWERS = {1: "positive", 2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 class NotFusable(Exception):

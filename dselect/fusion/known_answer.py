@@ -17,8 +17,10 @@ from dselect.fusion.views import Array
 
 Adjust = Callable[[Step, list[Array], Array], Array]
 
-TRIALS = 24  # The directions are random, so a jump within reach is missed once in 2^24.
+TRIALS = 24  # The directions are random, so a jump within reach is missed once in millions.
 MARGIN = 4  # for errors of several steps that line up as in no trial
+
+_LEAST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
 def sample_values(steps: tuple[Step, ...], shape: tuple[int, ...], real: np.dtype[Any]) -> tuple[Any, ...]:
@@ -36,32 +38,40 @@ def sample_values(steps: tuple[Step, ...], shape: tuple[int, ...], real: np.dtyp
 
 
 def mismatches(run: Callable[[Adjust], Array], result: Array) -> NDArray[np.bool_]:
+    push = partial(_push, np.random.default_rng(0))
     with np.errstate(all="ignore"):
-        exact = run(lambda step, operands, value: value)
-        push = partial(_push, np.random.default_rng(0))
-        trials = np.array([exact, *(run(push) for _ in range(TRIALS))]).astype(result.dtype).astype(float)
-        result = result.astype(float)
-        spread = np.abs(trials - trials[0]).max(axis=0)
-        # A GPU may flush subnormal numbers to zero.
-        is_close = np.abs(result - trials[0]) <= MARGIN * spread + np.finfo(np.float32).smallest_normal
-        is_same = (result == trials) | (np.isnan(result) & np.isnan(trials))
-        # On the edge of overflow, or of a function's domain, any result may be right.
-        is_on_edge = np.isfinite(trials).any(axis=0) & ~np.isfinite(trials).all(axis=0)
-    return np.asarray(~(is_close | is_same.any(axis=0) | is_on_edge))
+        given = result.astype(float)
+        exact = trial = run(lambda step, operands, value: value).astype(result.dtype).astype(float)
+        is_wrong = np.ones(exact.shape, bool)
+        for _ in range(TRIALS):
+            is_same = (given == trial) | (np.isnan(given) & np.isnan(trial))
+            is_close = np.abs(given - exact) <= MARGIN * np.abs(trial - exact) + _LEAST_NORMAL
+            # On the edge of overflow, or of a function's domain, any result may be right.
+            is_on_edge = np.isfinite(trial) != np.isfinite(exact)
+            is_wrong &= ~(is_same | (is_close & np.isfinite(exact)) | is_on_edge)
+            if not is_wrong.any():
+                break
+            trial = run(push).astype(result.dtype).astype(float)
+    return is_wrong
 
 
 def _push(random: np.random.Generator, step: Step, operands: list[Array], value: Array) -> Array:
-    operation = OPERATIONS[step.operation]
-    if not operation.ulps:
+    if step.dtype.kind == "b":
         return value
-    size = operation.numpy(np.abs(operands[0])) if step.operation in REDUCTIONS else np.abs(value)
+    operation, pushed = OPERATIONS[step.operation], np.asarray(value, float)
+    signs = random.choice([-1.0, 1.0], pushed.shape)
+    if operation.ulps:
+        size = np.abs(pushed)
+        if step.operation in REDUCTIONS:
+            size = operation.numpy(np.abs(operands[0].astype(float)))
+        pushed = pushed + signs * np.nan_to_num(_error(step.dtype, operation.ulps, size), posinf=0)
+    # A GPU may flush subnormal numbers to zero, and which zero wins a tie varies within NumPy itself.
+    is_flushed = (np.abs(pushed) < _LEAST_NORMAL) & (random.random(pushed.shape) < 2 / 3)
+    return np.where(is_flushed, 0 * signs, pushed)
+
+
+def _error(dtype: np.dtype[Any], ulps: int, size: Array) -> Array:
+    if dtype.itemsize > 2:
+        return np.asarray(size * ulps * float(np.finfo(dtype).eps))
     # Kernels work on 16-bit types in float32, so there they can only round the other way.
-    relative = operation.ulps * np.finfo(step.dtype).eps if step.dtype.itemsize > 2 else _spacing(step.dtype)
-    error = np.nan_to_num(np.asarray(size, float) * relative, posinf=0)
-    if step.dtype == np.float16:
-        error = np.maximum(error, np.finfo(np.float16).smallest_subnormal * (error > 0))
-    return np.asarray(np.asarray(value, float) + error * random.choice([-1, 1], np.shape(value)))
-
-
-def _spacing(dtype: np.dtype[Any]) -> float:
-    return 2.0**-10 if dtype == np.float16 else 2.0**-7
+    return np.maximum(size * 2.0**-10, 2.0**-24 * (size > 0)) if dtype == np.float16 else size * 2.0**-7

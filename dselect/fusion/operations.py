@@ -13,7 +13,9 @@ class Operation(NamedTuple):
     numpy: Callable[..., Any]
     opencl: str  # an expression of its operands, with the helpers in functions.cl; for a reduction, its kind
     rounds: bool = False  # whether its result can lie between two numbers of its operands' dtype
-    ulps: int = 0  # how far a kernel may be from NumPy: our helpers' error, or what OpenCL allows a driver
+    # How far a kernel may be from NumPy: our helpers' error, what OpenCL allows a driver, or for a product
+    # the rounding that a GPU's compiler drops when it fuses that with an addition.
+    ulps: int = 0
 
 
 def _scipy(name: str, x: Any) -> Any:
@@ -24,13 +26,14 @@ def _scipy(name: str, x: Any) -> Any:
 ELEMENTWISE = {
     "add": Operation(np.add, "{0} + {1}", rounds=True),
     "subtract": Operation(np.subtract, "{0} - {1}", rounds=True),
-    "multiply": Operation(np.multiply, "{0} * {1}", rounds=True),
+    "multiply": Operation(np.multiply, "{0} * {1}", rounds=True, ulps=1),
     "divide": Operation(np.divide, "{0} / {1}", rounds=True, ulps=3),
     "reciprocal": Operation(np.reciprocal, "1 / {0}", rounds=True, ulps=3),
-    "square": Operation(np.square, "{0} * {0}", rounds=True),
+    "square": Operation(np.square, "{0} * {0}", rounds=True, ulps=1),
     "cube": Operation(lambda x: x**3, "{0} * {0} * {0}", rounds=True, ulps=2),
     "sqrt": Operation(np.sqrt, "sqrt({0})", rounds=True, ulps=3),
     "power_half": Operation(lambda x: np.power(x, 0.5), "ep_power_half({0})", rounds=True, ulps=3),
+    "rsqrt": Operation(lambda x: x**-0.5, "1 / ep_power_half({0})", rounds=True, ulps=6),
     "exp": Operation(np.exp, "ep_exp({0})", rounds=True, ulps=4),
     "expm1": Operation(np.expm1, "ep_expm1({0})", rounds=True, ulps=4),
     "log": Operation(np.log, "ep_log({0})", rounds=True, ulps=4),
