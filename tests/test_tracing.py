@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import math
+import os
 import shutil
 import subprocess
 import threading
@@ -17,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dselect as ds
-from dselect.testing import SimulatedDevice, Simulator
-from dselect.tracing.layout import _bars
-from dselect.tracing.trace import Record
+from dselect.testing import SimulatedDevice, SimulatedMemory, Simulator
+from dselect.tracing.bars import place_runs
+from dselect.tracing.records import Record
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data \\ '\u2028"
 
@@ -105,7 +106,7 @@ def test_leaving_the_block_waits_for_its_tasks_then_stops_watching(tmp_path):
             policy.submit(ds.Task("inside", cpu=lambda array: gate.wait()), np.zeros((2, 3)))
             threading.Timer(0.02, gate.set).start()
         policy.submit_and_wait(ds.Task("after", cpu=int))
-        assert policy._watchers == []
+        assert policy._watchers == policy._move_watchers == []
     assert [(each["name"], each["args"]["shapes"]) for each in slices(trace, tmp_path)] == [
         ("inside", "2 x 3")
     ]
@@ -159,7 +160,9 @@ def test_bars_keep_their_length_follow_their_submission_and_never_overlap(times,
         Record(0, 0, str(number), (), submitted, submitted + seconds + delay, seconds, None, 0.0, None)
         for number, (submitted, seconds, delay) in enumerate(times)
     ]
-    bars = _bars(sorted(records, key=lambda record: record.ended_at), 0.0, concurrency)
+    bars = place_runs(
+        sorted(records, key=lambda record: record.ended_at), 0.0, concurrency, itertools.count()
+    )
     assert len(bars) == len(records)
     for bar in bars:
         record = records[int(bar.task)]
@@ -183,6 +186,103 @@ def test_misuse_says_what_to_do(tmp_path):
         trace.add(ds.RoundRobinPolicy(ds.DEFERRED))
 
 
+def trace_graph(name="join", limit=100, **memory):
+    """Two branches, one of which has to cross from one device to the other. Each move takes a second."""
+    devices = [SimulatedDevice(each, 2.0, memory=SimulatedMemory(1000, **memory)) for each in ("a", "b")]
+    simulator = Simulator(devices)
+
+    def task(name, on):
+        return (
+            ds.Task(name, staged=True)
+            .extend(simulated=lambda device, *arrays: arrays[0].copy())
+            .options(on=on)
+        )
+
+    policy = ds.RoundRobinPolicy(simulator.resources, backend=simulator)
+    with policy, simulator, ds.Trace(policy, limit=limit) as trace:
+        near = policy.enqueue(task("near", "a"), np.zeros(1000, "u1"))
+        far = policy.enqueue(task("far", "b"), np.zeros(1000, "u1"))
+        policy.enqueue(task(name, "a"), near, far)
+        simulator.drain()
+    return trace
+
+
+def test_each_move_is_a_slice_on_a_thread_of_its_link(tmp_path):
+    trace = trace_graph()
+    assert names(trace, tmp_path, "thread_name") == [
+        "a",
+        "b",
+        "host \u2192 a",
+        "host \u2192 b",
+        "b \u2192 host",
+    ]
+    moves = [
+        (each["ts"] / 1e6, *(each["args"][key] for key in ("seconds", "source", "target", "bytes", "task")))
+        for each in slices(trace, tmp_path)
+        if each["cat"] == "move"
+    ]
+    assert sorted(moves) == [
+        (0, 1, "host", "a", 1000, "near"),
+        (0, 1, "host", "b", 1000, "far"),
+        (3, 1, "b", "host", 1000, "join"),
+        (4, 1, "host", "a", 1000, "join"),
+    ]
+
+
+def test_a_task_lists_the_inputs_and_moves_that_it_waited_for_and_has_an_arrow_from_each(tmp_path):
+    events = chrome(trace_graph(), tmp_path)["traceEvents"]
+    by_id = {each["args"]["id"]: each for each in events if each["ph"] == "X"}
+    (join,) = [each for each in by_id.values() if each["name"] == "join"]
+    assert (join["ts"], join["args"]["shapes"]) == (5e6, "1000, 1000")
+    assert [by_id[each]["name"] for each in join["args"]["inputs"]] == ["near", "far"]
+    assert sorted(by_id[each]["ts"] for each in join["args"]["moves"]) == [3e6, 4e6]
+    heads = [each for each in events if each["ph"] == "f" and each["tid"] == join["tid"] and each["ts"] > 5e6]
+    assert len(heads) == 4
+
+
+def test_an_input_may_be_another_policys_task_that_was_retried(tmp_path):
+    attempts = iter([KeyError, None])
+
+    def flaky():
+        if error := next(attempts):
+            raise error
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        ds.RoundRobinPolicy([pool]) as first,
+        ds.RoundRobinPolicy([pool]) as second,
+        ds.Trace(first, second) as trace,
+    ):
+        second.enqueue(ds.Task("use", cpu=str), first.enqueue(ds.Task("make", cpu=flaky, retries=1))).result()
+    by_id = {each["args"]["id"]: each["args"] for each in slices(trace, tmp_path)}
+    (use,) = [each for each in by_id.values() if "inputs" in each]
+    assert [by_id[each]["outcome"] for each in use["inputs"]] == ["completed"]
+
+
+def test_evictions_are_told_from_other_moves(tmp_path):
+    simulator = Simulator([SimulatedDevice("a", 1.0, memory=SimulatedMemory(1000, capacity_bytes=2500))])
+    copy = ds.Task("copy", staged=True).extend(simulated=lambda device, array: array.copy())
+    with (
+        ds.RoundRobinPolicy(simulator.resources, backend=simulator) as policy,
+        simulator,
+        ds.Trace(policy) as trace,
+    ):
+        kept = [policy.enqueue(copy, np.zeros(1000, "u1")) for _ in range(4)]
+        simulator.drain()
+    assert all(each.done() for each in kept)
+    moves = {
+        (each["name"], each["args"]["target"]) for each in slices(trace, tmp_path) if each["cat"] == "move"
+    }
+    assert moves == {("move", "a"), ("eviction", "host")}
+
+
+def test_what_the_limit_dropped_is_left_out_of_the_waits(tmp_path):
+    trace = trace_graph(limit=1)
+    assert chrome(trace, tmp_path)["otherData"] == {"dropped_tasks": 2, "dropped_moves": 3}
+    join, move = slices(trace, tmp_path)
+    assert ("inputs" in join["args"], join["args"]["moves"]) == (False, [move["args"]["id"]])
+
+
 @pytest.fixture
 def hostile_page(tmp_path):
     with ds.Trace() as trace:
@@ -199,11 +299,22 @@ def test_the_page_shows_utilisation_loads_nothing_and_keeps_names_as_text(hostil
     assert not {"src", "href", "onerror"} & set(page.attributes)
 
 
-def test_a_browser_draws_the_bars_shows_a_tasks_times_and_zooms(hostile_page, tmp_path):
+def in_browser(page, script):
+    """The page as Chromium has it after `script`."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None:
-        pytest.skip("Chromium is not installed")
-    point_then_drag = """<script>
+        missing = pytest.fail if os.environ.get("DSELECT_REQUIRE_BROWSER") else pytest.skip
+        missing("Chromium is not installed")
+    markup = page.read_text(encoding="utf-8").replace("</body>", f"<script>{{{script}}}</script></body>")
+    page.write_text(markup, encoding="utf-8")
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command = [browser, "--headless", "--no-sandbox", f"--user-data-dir={page.parent / 'profile'}", *offline]
+    shown = subprocess.run([*command, "--dump-dom", page.as_uri()], capture_output=True, timeout=90)
+    return Page(shown.stdout.decode())
+
+
+def test_a_browser_draws_the_bars_shows_a_tasks_times_and_zooms(hostile_page):
+    point_then_drag = """
       const lane = document.querySelector(".lane canvas"), box = lane.getBoundingClientRect();
       lane.dispatchEvent(new MouseEvent("mousemove", { clientX: box.left + 5, clientY: box.top + 5 }));
       document.body.append(`pixel ${lane.getContext("2d").getImageData(2, 5, 1, 1).data}`);
@@ -211,13 +322,38 @@ def test_a_browser_draws_the_bars_shows_a_tasks_times_and_zooms(hostile_page, tm
       lane.dispatchEvent(new MouseEvent("mousedown", at(0.5)));
       lane.dispatchEvent(new MouseEvent("mouseup", at(0.75)));
       document.body.append(`, zoomed to ${Math.round(view.start)} + ${Math.round(view.seconds)} s`);
-    </script></body>"""
-    markup = hostile_page.read_text(encoding="utf-8").replace("</body>", point_then_drag)
-    hostile_page.write_text(markup, encoding="utf-8")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command = [browser, "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}", *offline]
-    shown = subprocess.run([*command, "--dump-dom", hostile_page.as_uri()], capture_output=True, timeout=90)
-    page = Page(shown.stdout.decode())
+    """
+    page = in_browser(hostile_page, point_then_drag)
     assert f"{HOSTILE}\nreal: 1 s\npredicted: none\nqueued: 0" in page.texts
     assert any(text.startswith("pixel 59,116,176,255, zoomed to 4 + 2 s") for text in page.texts)
+    assert "img" not in page.tags
+
+
+def test_a_browser_draws_the_moves_and_lists_what_the_clicked_task_waited_for(tmp_path):
+    trace_graph(HOSTILE).save(tmp_path / "trace.html")
+    click_the_last_task = """
+      const [lane, , link] = document.querySelectorAll(".lane canvas"), box = lane.getBoundingClientRect();
+      const log = (text) => (document.body.appendChild(document.createElement("p")).textContent = text);
+      const pixel = () => link.getContext("2d").getImageData(2, 5, 1, 1).data;
+      log(`move ${pixel()}`);
+      const at = { clientX: box.right - 10, clientY: box.top + 10, bubbles: true };
+      for (const kind of ["mousedown", "mouseup"]) lane.dispatchEvent(new MouseEvent(kind, at));
+      log(`${document.querySelector("#arrows path").getAttribute("d").split("C").length - 1} arrows`);
+      log(`unrelated move ${pixel()[3] < 128 ? "dimmed" : "plain"}`);
+      for (const entry of document.querySelector("#details").children) log(entry.textContent);
+      document.querySelector("#details button").click();
+    """
+    page = in_browser(tmp_path / "trace.html", click_the_last_task)
+    texts = [text.replace("\u2068", "").replace("\u2069", "") for text in page.texts]
+    assert texts[texts.index("move 102,112,127,255") + 1 :][:7] == [
+        "4 arrows",
+        "unrelated move dimmed",
+        f"{HOSTILE} on a waited for",
+        "data: move of 1 kB (host \u2192 a), ended as it started",
+        "data: move of 1 kB (b \u2192 host), ended 1 s before it started",
+        "input: near on a, ended 2 s before it started",
+        "input: far on b, ended 2 s before it started",
+    ]
+    heading = texts.index(f"move of 1 kB (host \u2192 a) for {HOSTILE} came after")
+    assert texts[heading + 1] == "data: move of 1 kB (b \u2192 host), ended as it started"
     assert "img" not in page.tags

@@ -1,32 +1,14 @@
-"""Turns a trace's records into lanes of bars that do not overlap."""
+"""Turns a trace's records into timelines: a lane for each resource, and for each link that was used."""
 
-import math
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 from dselect.core.selection import Candidate
-from dselect.tracing.trace import Record, keeps_real_time
-
-
-@dataclass(frozen=True, slots=True)
-class Bar:
-    """One attempt at a task. It starts `start_seconds` after its timeline does."""
-
-    task: str
-    shapes: str
-    row: int
-    start_seconds: float
-    seconds: float
-    queued_seconds: float
-    predicted_seconds: float | None
-    """For the run and the transfer together."""
-    transfer_seconds: float
-    outcome: str
-    """One of "completed", "cancelled", and "failed: " with the type of the exception."""
+from dselect.tracing.bars import Bar, Move, place_moves, place_runs
+from dselect.tracing.records import MoveRecord, Record, keeps_real_time
 
 
 @dataclass(frozen=True)
@@ -58,97 +40,73 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class Link:
+    """The moves from one memory to another, in order of their start."""
+
+    source: str
+    target: str
+    moves: list[Move]
+
+    @property
+    def name(self) -> str:
+        return f"{self.source} \N{RIGHTWARDS ARROW} {self.target}"
+
+    @property
+    def rows(self) -> int:
+        return 1 + max(move.row for move in self.moves)
+
+
+@dataclass(frozen=True)
 class Timeline:
-    """One policy's lanes, from its first submission to the end of its last task."""
+    """One policy's lanes and links, from its first task or move to the end of its last."""
 
     name: str
     start_seconds: float
     """After the start of the whole trace."""
     seconds: float
     lanes: list[Lane]
+    links: list[Link]
 
 
-def arrange(policies: Sequence[tuple[str, Sequence[Candidate]]], records: Sequence[Record]) -> list[Timeline]:
-    by_policy: defaultdict[int, list[Record]] = defaultdict(list)
+def arrange(
+    policies: Sequence[tuple[str, Sequence[Candidate]]],
+    records: Sequence[Record],
+    moves: Sequence[MoveRecord],
+) -> list[Timeline]:
+    spans: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
+    by_resource: defaultdict[tuple[int, int], list[Record]] = defaultdict(list)
+    by_policy: defaultdict[int, list[MoveRecord]] = defaultdict(list)
     for record in records:
-        by_policy[record.policy_index].append(record)
-    starts = {index: min(record.submitted_at for record in own) for index, own in by_policy.items()}
+        by_resource[record.policy_index, record.resource_index].append(record)
+        spans[record.policy_index].append((record.submitted_at, record.ended_at))
+    for move in moves:
+        by_policy[move.policy_index].append(move)
+        spans[move.policy_index].append((move.started_at, move.ended_at))
+    starts = {index: min(own)[0] for index, own in spans.items()}
     # A simulation's clock has nothing to do with any other, so its timeline starts at zero.
     real_starts = {index: start for index, start in starts.items() if keeps_real_time(policies[index][1][0])}
     trace_start = min(real_starts.values(), default=0.0)
 
-    timelines = []
+    timelines, ids = [], itertools.count()
     for index, (name, candidates) in enumerate(policies):
         start = starts.get(index, 0.0)
-        by_resource: defaultdict[int, list[Record]] = defaultdict(list)
-        for record in by_policy[index]:
-            by_resource[record.resource_index].append(record)
-        lanes = [
-            Lane(
-                each.name,
-                each.identity,
-                each.concurrency,
-                _bars(by_resource[each.index], start, each.concurrency),
-            )
-            for each in candidates
-        ]
-        end = max((record.ended_at for record in by_policy[index]), default=start)
-        timelines.append(
-            Timeline(name, real_starts.get(index, trace_start) - trace_start, end - start, lanes)
-        )
+        end = max((ended_at for _, ended_at in spans[index]), default=start)
+        lanes = []
+        for each in candidates:
+            bars = place_runs(by_resource[index, each.index], start, each.concurrency, ids)
+            lanes.append(Lane(each.name, each.identity, each.concurrency, bars))
+        offset = real_starts.get(index, trace_start) - trace_start
+        timelines.append(Timeline(name, offset, end - start, lanes, _links(by_policy[index], start, ids)))
     return timelines
 
 
-def _bars(records: list[Record], origin: float, concurrency: int) -> list[Bar]:
-    """Place each run as late as it can have been.
-
-    A report says how long a task ran, and comes some time after it ended; over a network, long after. So
-    work backwards, and move a run earlier where a later one already has its place.
-    """
-    row_starts: list[float] = []
-    bars = []
-    for record in reversed(records):
-        seconds = min(_duration(record.seconds) or 0.0, record.ended_at - record.submitted_at)
-        row = _choose_row(row_starts, record, seconds, concurrency)
-        if row == len(row_starts):
-            row_starts.append(math.inf)
-        start = record.ended_at
-        if seconds:
-            start = row_starts[row] = min(record.ended_at, row_starts[row]) - seconds
-        bars.append(
-            Bar(
-                task=record.task,
-                shapes=", ".join(" x ".join(map(str, shape)) or "scalar" for shape in record.shapes),
-                row=row,
-                start_seconds=max(0.0, start - origin),
-                seconds=seconds,
-                queued_seconds=max(0.0, start - record.submitted_at),
-                predicted_seconds=_duration(record.predicted_seconds),
-                transfer_seconds=_duration(record.transfer_seconds) or 0.0,
-                outcome=_describe(record.error_type),
-            )
-        )
-    return sorted(bars, key=lambda bar: bar.start_seconds)
-
-
-def _choose_row(row_starts: list[float], record: Record, seconds: float, concurrency: int) -> int:
-    for row, start in enumerate(row_starts):
-        if record.ended_at <= start or not seconds:
-            return row
-    if len(row_starts) >= concurrency:
-        row = max(range(len(row_starts)), key=row_starts.__getitem__)
-        # The slack absorbs rounding, where tasks run back to back on a virtual clock.
-        if row_starts[row] - seconds >= record.submitted_at - 1e-9:
-            return row
-    return len(row_starts)
-
-
-def _duration(value: object) -> float | None:
-    """Times come from users' policies and back ends, and may be anything."""
-    return float(value) if isinstance(value, Real) and 0 <= float(value) < math.inf else None
-
-
-def _describe(error_type: type[BaseException] | None) -> str:
-    if error_type is None:
-        return "completed"
-    return "cancelled" if error_type is CancelledError else f"failed: {error_type.__name__}"
+def _links(moves: list[MoveRecord], origin: float, ids: Iterator[int]) -> list[Link]:
+    by_ends: defaultdict[tuple[str | None, str | None], list[MoveRecord]] = defaultdict(list)
+    for move in moves:
+        by_ends[move.source, move.target].append(move)
+    # Each device's two directions stand together, inward first.
+    ends = sorted(by_ends, key=lambda ends: (ends[0] or ends[1] or "", ends[0] is not None, ends[1] or ""))
+    return [
+        Link(source or "host", target or "host", place_moves(by_ends[source, target], origin, ids))
+        for source, target in ends
+    ]

@@ -1,4 +1,4 @@
-"""Records tasks as they end. All the arranging and formatting waits until `save`."""
+"""Records tasks and moves as they end. All the arranging and formatting waits until `save`."""
 
 from __future__ import annotations
 
@@ -7,37 +7,26 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Self
 
-from dselect.core.backend import BackendBase
 from dselect.core.policy import PolicyBase
-from dselect.core.selection import Candidate, Outcome
+from dselect.core.selection import Outcome, Request
+from dselect.core.staging import Memory, MoveReport
+from dselect.tracing.records import MoveRecord, Record, keeps_real_time
 
 # About 35 MB of memory, and a page of 7 MB.
 DEFAULT_LIMIT = 100_000
 
-
-class Record(NamedTuple):
-    """One attempt at a task. It holds no argument, result or exception."""
-
-    policy_index: int
-    resource_index: int
-    task: str
-    shapes: tuple[tuple[int, ...], ...]
-    submitted_at: float
-    ended_at: float
-    seconds: float
-    predicted_seconds: float | None
-    transfer_seconds: float
-    error_type: type[BaseException] | None
+_ARRAYS = ("ndarray", "Resident")  # By name, as a trace needs no NumPy.
 
 
 class Trace:
-    """Records every task that the given policies finish, from now until the `with` block ends.
+    """Records the tasks that the given policies finish, and their moves, until the `with` block ends.
 
     Args:
         policies: The policies to follow. `add` follows more.
-        limit: The most tasks to keep. Past it, the oldest are dropped, and the saved file says how many.
+        limit: The most tasks to keep, and the most moves. Past it, the oldest are dropped, and the saved
+            file says how many.
     """
 
     def __init__(self, *policies: PolicyBase, limit: int = DEFAULT_LIMIT) -> None:
@@ -47,7 +36,8 @@ class Trace:
             _check_policy(policy)
         self._lock = threading.Lock()
         self._records: deque[Record] = deque(maxlen=limit)
-        self._seen = 0
+        self._moves: deque[MoveRecord] = deque(maxlen=limit)
+        self._tasks_seen = self._moves_seen = 0
         self._followers: list[_Follower] = []
         self._is_closed = False
         for policy in policies:
@@ -61,8 +51,10 @@ class Trace:
                 raise RuntimeError("this Trace has ended: make a new one")
             if all(follower.policy is not policy for follower in self._followers):
                 label = type(policy).__name__ if name is None else str(name)
-                self._followers.append(_Follower(self, len(self._followers), policy, label))
-                policy._watchers.append(self._followers[-1])
+                follower = _Follower(self, len(self._followers), policy, label)
+                self._followers.append(follower)
+                policy._watchers.append(follower.task_ended)
+                policy._move_watchers.append(follower.move_ended)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tasks so far: in Chrome's trace format to a `.json` file, or as a page to `.html`."""
@@ -70,9 +62,10 @@ class Trace:
 
         render = chrome.render if check_path(path) == ".json" else page.render
         with self._lock:
-            records, dropped = list(self._records), self._seen - len(self._records)
+            records, moves = list(self._records), list(self._moves)
+            dropped = {"tasks": self._tasks_seen - len(records), "moves": self._moves_seen - len(moves)}
             policies = [(follower.name, follower.policy.candidates) for follower in self._followers]
-        text = render(layout.arrange(policies, records), dropped)
+        text = render(layout.arrange(policies, records, moves), dropped)
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
 
@@ -82,7 +75,8 @@ class Trace:
             if not self._is_closed:
                 self._is_closed = True
                 for follower in self._followers:
-                    follower.policy._watchers.remove(follower)
+                    follower.policy._watchers.remove(follower.task_ended)
+                    follower.policy._move_watchers.remove(follower.move_ended)
 
     def __enter__(self) -> Self:
         return self
@@ -102,34 +96,55 @@ class Trace:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Follower:
-    """The watcher that one trace has put on one policy, which calls it under its lock."""
+    """The watchers that one trace has put on one policy, which calls them under its lock."""
 
     trace: Trace
     policy_index: int
     policy: PolicyBase
     name: str
 
-    def __call__(self, outcome: Outcome) -> None:
+    def task_ended(self, outcome: Outcome) -> None:
         request = outcome.request
         record = Record(
             self.policy_index,
             outcome.candidate.index,
             request.name,
-            tuple([value.shape for value in request.args[:4] if type(value).__name__ == "ndarray"]),
+            tuple([value.shape for value in request.args[:4] if type(value).__name__ in _ARRAYS]),
             outcome.submitted_at,
             outcome.ended_at,
             outcome.seconds or 0.0,
             request.predicted_seconds,
             outcome.transfer_seconds,
             None if outcome.error is None else type(outcome.error),
+            request.order,
+            request.waited_for,
         )
         with self.trace._lock:
             self.trace._records.append(record)
-            self.trace._seen += 1
+            self.trace._tasks_seen += 1
 
+    def move_ended(self, request: Request, move: MoveReport) -> None:
+        record = MoveRecord(
+            self.policy_index,
+            self._name_of(move.source),
+            self._name_of(move.target),
+            move.nbytes,
+            move.started_at,
+            move.ended_at,
+            move.is_eviction,
+            None if move.error is None else type(move.error),
+            request.name,
+            request.order,
+        )
+        with self.trace._lock:
+            self.trace._moves.append(record)
+            self.trace._moves_seen += 1
 
-def keeps_real_time(candidate: Candidate) -> bool:
-    return type(candidate.backend).read_clock is BackendBase.read_clock
+    def _name_of(self, memory: Memory | None) -> str | None:
+        """Another policy may know the same memory by another name."""
+        if memory is None:
+            return None
+        return next((each.name for each in self.policy.candidates if each.memory is memory), memory.name)
 
 
 def check_path(path: str | os.PathLike[str]) -> str:
