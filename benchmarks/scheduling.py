@@ -31,20 +31,22 @@ UNEQUAL = [
     Case("V100, MI25, KNL", [V100, MI25, KNL]),
     Case("T4, V100", [T4, V100]),
 ]
+MANY = Case("Eight devices", EIGHT)
 SHORT = Case("200 tasks: V100, P100, one 20x slower", [V100, P100, (V100, 20)], tasks=200)
 TARGETS = {
     **dict.fromkeys(UNEQUAL, 1.04),
     Case("The first four, V100 5x slower from halfway", FOUR, slowdown=5): 1.05,
-    Case("Eight devices", EIGHT): 1.09,
+    MANY: 1.09,
     SHORT: 1.10,
     Case("The same, with the slow one listed first", [(V100, 20), V100, P100], tasks=200): 1.10,
     Case("The same, with the slow one listed second", [V100, (V100, 20), P100], tasks=200): 1.10,
     Case("The same, with it last and without `work`", SHORT.devices, tasks=200, has_work=False): None,
     Case("The first four, without `work`", FOUR, has_work=False): None,
 }
+ENQUEUED_TARGETS = {**dict.fromkeys(UNEQUAL, 1.025), MANY: 1.05}
 
 
-def on_virtual_clock(make_policy, burst: Burst, seed: int) -> float:
+def on_virtual_clock(make_policy, burst: Burst, seed: int, is_enqueued: bool = False) -> float:
     def seconds(device, shape):
         return burst.run_seconds(device, shape, simulator.now())
 
@@ -53,7 +55,7 @@ def on_virtual_clock(make_policy, burst: Burst, seed: int) -> float:
     task = burst.task(simulated=lambda device, shape: None)
     with make_policy(simulator.resources, backend=simulator) as policy, simulator:
         for shape in burst.shapes:
-            simulator.place(policy, task, shape)
+            policy.enqueue(task, shape) if is_enqueued else simulator.place(policy, task, shape)
     return simulator.now() / burst.bound_seconds
 
 
@@ -98,13 +100,17 @@ def main():
         "--first-seed", type=int, default=1000, help="constants were chosen on seeds under 100"
     )
     parser.add_argument("--threads", action="store_true", help="sleep for real: 20 s per case and seed")
+    parser.add_argument("--enqueue", action="store_true", help="earliest finish alone, through `enqueue`")
     parser.add_argument("--random-sets", type=int, metavar="N", help="draw N sets of two to four devices")
     parser.add_argument("--case", type=int, help="run only the case at this index")
     args = parser.parse_args()
 
     targets = random_cases(args.random_sets, args.first_seed) if args.random_sets else TARGETS
     run, names, seeds = on_virtual_clock, None, args.seeds or 5
-    if args.threads:
+    if args.enqueue:
+        targets = dict.fromkeys(targets, 1.025) if args.random_sets else targets | ENQUEUED_TARGETS
+        run, names = partial(on_virtual_clock, is_enqueued=True), [OURS]
+    elif args.threads:
         targets = dict.fromkeys(targets if args.random_sets else UNEQUAL, 1.06)
         run, names, seeds = on_threads, [OURS, DYNAMIC_LOAD], args.seeds or 1
         print(describe_machine())

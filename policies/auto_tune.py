@@ -9,8 +9,8 @@ from dselect.core.selection import Request
 from dselect.policies.learning import LearningPolicy
 
 if TYPE_CHECKING:
+    from dselect.timing.decision import Decision
     from dselect.timing.forecast import Forecast
-    from dselect.timing.model import Call
 
 _by_seconds = attrgetter("seconds")
 
@@ -22,18 +22,33 @@ class AutoTunePolicy(LearningPolicy):
     tries another only where that one might be faster, and now and then in case it has become so.
     """
 
-    def _choose(self, call: Call, request: Request) -> Forecast:
-        call.forecasts = timed = forecasts = self._forecasts(call, request, request.candidates)
-        if not call.family.is_calibrated:
-            profile = call.family.profile_of
-            if untried := [each for each in forecasts if profile(each).needs_calibration]:
-                call.reason = "every resource runs a new task twice, in turn"
-                return min(untried, key=call.family.tries_of)
-            timed = [each for each in forecasts if each.is_timed]
+    def _choose(self, decision: Decision, request: Request) -> Forecast | None:
+        chosen = self._fastest(decision, self._forecast_offer(decision, request))
+        # Nobody is held up while an enqueued task waits here, and not in a resource's queue.
+        if chosen and request.is_enqueued and request.can_wait and _is_too_early(decision, chosen):
+            return None
+        return chosen
+
+    def _fastest(self, decision: Decision, on_offer: list[Forecast]) -> Forecast | None:
+        timed = [each for each in on_offer if each.is_timed]
+        if len(timed) < len(on_offer):
+            untimed = [each for each in on_offer if not (each.is_timed or each.keeps_failing)]
+            if untried := [each for each in untimed if each.profile.needs_calibration]:
+                decision.reason = "every resource runs a new task twice, in turn"
+                return min(untried, key=attrgetter("profile.tries"))
             if not timed:
-                call.reason = "no timing has arrived yet, and it has the fewest tasks in flight"
-                return min(forecasts, key=lambda each: (each.candidate.in_flight, profile(each).tries))
+                decision.reason = "no timing has arrived yet, and it has the fewest tasks in flight"
+                return min(untimed, key=attrgetter("candidate.in_flight", "profile.tries"), default=None)
 
         fastest = min(timed, key=_by_seconds)
-        call.reason = "it is the fastest"
-        return self._explorer.pick_trial(call, fastest, forecasts) or fastest
+        decision.reason = "it is the fastest"
+        return self._explorer.pick_trial(decision, fastest, on_offer) or fastest
+
+
+def _is_too_early(decision: Decision, chosen: Forecast) -> bool:
+    """Whether it has enough to do, and a run that is under way may yet change the choice."""
+    if chosen.candidate.in_flight < 2 * chosen.candidate.concurrency or len(decision.forecasts) == 1:
+        return False
+    if decision.case.rechecks.calls and not chosen.profile.has_succeeded(decision.case):
+        return True
+    return any(each.profile.in_flight and not each.is_timed for each in decision.forecasts)

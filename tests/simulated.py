@@ -47,6 +47,11 @@ class Rig:
         self.simulator.drain()
         return Counter(each.resource.name for each in submissions)
 
+    def enqueue(self, task, arguments):
+        submissions = [self.policy.enqueue(task, each) for each in arguments]
+        self.simulator.drain()
+        return Counter(each.resource.name for each in submissions)
+
     @property
     def seconds(self):
         return Simulator.now(self.simulator)

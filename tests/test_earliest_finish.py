@@ -213,6 +213,11 @@ def test_a_call_of_unknown_size_stays_off_a_far_slower_device():
         assert rig.burst(PLAIN, [1, 2] * 10 + [300, 301, 302] + [1, 2] * 10 + [303, 304])["fast"] > 40
         assert rig.policy.stats()["slow"].busy_seconds < 0.6
 
+        # The fast one has a long queue, and the slow one is idle.
+        for _ in range(6):
+            rig.simulator.place(rig.policy, PLAIN, 100)
+        assert rig.burst(PLAIN, [305, 306]) == {"fast": 2}
+
 
 def siblings(**seconds):
     return [SimulatedDevice(name, each, silicon="cpu") for name, each in seconds.items()]

@@ -166,7 +166,7 @@ def test_sizes_that_never_repeat_go_where_they_are_fastest(policy_class, power):
     assert share(right[50:], True) > 0.9  # Second looks take a few per cent, and so do near ties.
 
 
-def test_a_device_that_loses_evenly_is_not_tried_on_larger_sizes(policy_class):
+def test_a_slower_device_is_not_tried_on_a_size_that_risks_more_than_all_calls_so_far(policy_class):
     task = simulated_task(work=lambda side: (side**3, side**2))
     both = devices(fast=lambda side: side**3 * 1e-9, slow=lambda side: side**3 * 2e-8)
     with Rig(policy_class, both) as rig:
@@ -298,7 +298,6 @@ def test_a_burst_that_interrupts_very_short_tasks_is_counted_in_full(policy_clas
             rig.simulator.drain()
             assert all("predicted" in each.explain() for each in repeats)
         assert [each.wait_seconds for each in rig.policy.forecast(PLAIN)] == [0, 0]
-        assert rig.policy._in_flight == 0
 
 
 def test_a_very_short_task_that_fails_is_retried_elsewhere(policy_class):

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from dselect.timing.curve import MAX_ANCHORS, Curve, cell_of
 from dselect.timing.fit import fit_line
-from dselect.timing.link import Link
 from dselect.timing.series import Series
+from dselect.timing.transfers import TransferCurve
 
 amounts = st.floats(1e-3, 1e12)
 
@@ -51,7 +51,7 @@ def test_a_curve_is_bounded_and_keeps_its_busiest_sizes():
 
 
 def test_a_link_learns_latency_and_bandwidth_and_forgets_the_first_connection():
-    link = Link()
+    link = TransferCurve()
     link.record(5000, 3.0)
     for nbytes in (100, 10**6, 10**8):
         link.record(nbytes, 0.01 + nbytes * 1e-9)

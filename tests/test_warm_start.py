@@ -113,3 +113,12 @@ def test_sqlite_is_not_imported_without_a_store():
     script = "import sys, dselect; dselect.EarliestFinishPolicy([0]).submit(abs); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"sqlite3", "scipy"} & set(modules)
+
+
+@pytest.mark.parametrize("bad_day", [0, 1], ids=["the first", "a later one"])
+def test_one_bad_day_does_not_keep_short_jobs_off_the_fast_device(session, bad_day):
+    days = 12 if bad_day == 0 else 4
+    for day in range(days):
+        with session(devices(cpu=1.0, gpu=2.0 if day == bad_day else 0.05)) as rig:
+            places = rig.repeat(60)
+    assert places.count("gpu") >= 58

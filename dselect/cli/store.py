@@ -9,7 +9,7 @@ from pathlib import Path
 from dselect.cli import output
 from dselect.store import file as store_file
 from dselect.store import rows as store_rows
-from dselect.store.rows import Timing, TunedConfig
+from dselect.store.rows import MOVES, SECOND_LOOK, Timing, TunedConfig
 from dselect.store.store import resolve_path
 
 
@@ -50,6 +50,7 @@ def _show(path: Path, *, as_json: bool, every_timing: bool) -> None:
             timings, configs = store_rows.select_timings(db), store_rows.select_configs(db)
     except store_file.DamagedStoreError as error:
         raise OSError(f"{error}; `dselect store clear` sets it aside") from error
+    timings = [each for each in timings if each.key != SECOND_LOOK]
     timings.sort(key=lambda timing: (timing.task, timing.version, timing.device, timing.work, timing.key))
 
     if as_json:
@@ -66,9 +67,12 @@ def _show(path: Path, *, as_json: bool, every_timing: bool) -> None:
     output.say(f"Tuning store: {path}")
     if not timings and not configs:
         output.say("It is empty. Pass store=True to a learning policy, or run `dselect tune`.")
-    if timings:
+    if runs := [each for each in timings if each.task != MOVES]:
         output.say()
-        (_list_timings if every_timing else _summarise_timings)(timings)
+        (_list_timings if every_timing else _summarise_timings)(runs)
+    if moves := [each for each in timings if each.task == MOVES and each.work]:
+        output.say()
+        _list_moves(moves)
     if configs:
         output.say()
         _list_configs(configs)
@@ -96,6 +100,13 @@ def _list_timings(timings: list[Timing]) -> None:
     columns = ("task", "version", "device", "key", "runs", "time")
     rows = ((*timing.subject, timing.runs, output.duration(timing.seconds)) for timing in timings)
     output.table(columns, rows, title="Timings", right=columns[4:])
+
+
+def _list_moves(moves: list[Timing]) -> None:
+    rows = (
+        (each.version, each.device, f"{each.work[0]:,.0f}", output.duration(each.seconds)) for each in moves
+    )
+    output.table(("from", "to", "bytes", "time"), rows, title="Moves", right=("bytes", "time"))
 
 
 def _list_configs(configs: list[TunedConfig]) -> None:

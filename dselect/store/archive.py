@@ -1,4 +1,4 @@
-"""Carries the model's timings to the tuning store and back. Imported only when a store is asked for."""
+"""Carries a model's timings to the store and back."""
 
 import os
 from collections import Counter, defaultdict
@@ -8,21 +8,26 @@ from typing import Literal
 from dselect.core.selection import Candidate
 from dselect.core.task import Task
 from dselect.store.keys import key_text
+from dselect.store.rows import MOVES, SECOND_LOOK
 from dselect.store.store import Store, Timing
 from dselect.timing.case import Case
 from dselect.timing.curve import cell_of
 from dselect.timing.family import Family, split_work
 from dselect.timing.profile import Profile
 from dselect.timing.series import Series, is_plausible
+from dselect.timing.transfers import Links, Route, TransferCurve
 
-# A warm start believes the store for this many calls before it takes a second look at a slower device.
+# A stored timing is believed for this many calls of its task, over all runs, before it gets a second look.
 TRUSTED_CALLS = 512
+# A slowdown may have been one bad day, so it is checked much sooner.
+_CALLS_AFTER_SLOWDOWN = 16
 
 # Besides one row per key there are these. Their keys are part of the file format, and no call's key is
 # spelled like them, since text in a key is quoted.
 _ANY_CALL = "any call"
 _ANY_CALL_NEAR = "any call near "
 _TRANSFER_NEAR = "transfer near "
+
 # After this many calls of a task, a key must recur to be worth a row.
 _CALLS_ALL_STORED = 1000
 
@@ -30,19 +35,28 @@ _Rows = dict[str, Timing]
 
 
 class Archive:
+    """The `note_` methods are on every call's path, so rows are made later, on the store's thread."""
+
     def __init__(self, path: str | os.PathLike[str] | Literal[True], candidates: Sequence[Candidate]) -> None:
         self._labels = _labels(candidates)
         self._store = Store(path)
         self._stored: defaultdict[tuple[str, str, str], _Rows] = defaultdict(dict)
-        present = {label for labels in self._labels for label in labels}
         for row in self._store.timings():
-            if row.device in present and is_plausible(row.seconds):
+            if is_plausible(row.seconds):
                 self._stored[row.task, row.version, row.device][row.key] = row
-        self._changed: dict[tuple[Family, Case, int], int | None] = {}
+        self._runs: dict[tuple[Family, Case, Profile], int | None] = {}
+        self._moves: dict[tuple[Route, int], TransferCurve] = {}
         self._store.autosave(self._collect)
 
     def close(self) -> None:
         self._store.close()
+
+    def restore_links(self, links: Links) -> None:
+        for (task, source, target), rows in self._stored.items():
+            for row in rows.values() if task == MOVES else ():
+                if len(row.work) == 1:
+                    curve = links.by_route.setdefault((source, target), TransferCurve())
+                    curve.record(row.work[0], row.seconds, runs=max(row.runs, 2))
 
     def restore_family(self, family: Family, task: Task) -> None:
         version = "" if task.version is None else key_text(task.version)
@@ -52,8 +66,9 @@ class Archive:
         for profile, rows in self._rows(family):
             for row in rows.values():
                 _restore_row(family, profile, row)
-        if any(profile.is_timed for profile in family.profiles):
-            family.trusted_calls = TRUSTED_CALLS
+            if profile.is_timed:
+                look = rows.get(SECOND_LOOK)
+                family.rechecks.trust(profile, min(look.runs, TRUSTED_CALLS) if look else TRUSTED_CALLS)
 
     def restore_case(self, family: Family, case: Case) -> None:
         stored = self._rows(family)
@@ -65,29 +80,57 @@ class Archive:
                 profile.restore(case, row.seconds, row.runs)
                 family.relate_sizes(profile, case)
 
-    def note(self, family: Family, case: Case, device: int, transfer_bytes: int | None) -> None:
-        """Remember that a timing changed. This is every call's path, so the row is made later."""
-        self._changed[family, case, device] = transfer_bytes
+    def note_run(self, family: Family, case: Case, profile: Profile, transfer_bytes: int | None) -> None:
+        self._runs[family, case, profile] = transfer_bytes
+
+    def note_move(self, links: Links, route: Route, nbytes: int) -> None:
+        self._moves[route, nbytes] = links.by_route[route]
+
+    def _devices(self, profile: Profile) -> Sequence[str]:
+        labels = self._labels[profile.candidate.index]
+        return labels if profile.variant is None else [f"{each} with {profile.variant!r}" for each in labels]
 
     def _rows(self, family: Family) -> list[tuple[Profile, _Rows]]:
         assert family.stored_as is not None
         found = []
-        for profile, labels in zip(family.profiles, self._labels, strict=True):
-            choices = (self._stored.get((*family.stored_as, label)) for label in labels)
+        for profile in family.all_profiles():
+            choices = (self._stored.get((*family.stored_as, device)) for device in self._devices(profile))
             if rows := next(filter(None, choices), None):
                 found.append((profile, rows))
         return found
 
     def _collect(self) -> list[Timing]:
-        """Runs on the store's thread without the policy's lock, so it only pops and reads single values."""
-        rows = []
-        for _ in range(len(self._changed)):
-            (family, case, device), transfer_bytes = self._changed.popitem()
-            assert family.stored_as is not None
-            for key, work, series, pace in _contents(family, case, family.profiles[device], transfer_bytes):
-                seconds, runs = series.seconds * pace, series.runs
-                rows += [Timing(*family.stored_as, d, key, work, seconds, runs) for d in self._labels[device]]
+        """Runs without the policy's lock, so it only pops and reads single values."""
+        rows, families = [], set()
+        for _ in range(len(self._runs)):
+            (family, case, profile), transfer_bytes = self._runs.popitem()
+            families.add(family)
+            for content in _contents(family, case, profile, transfer_bytes):
+                rows += self._rows_of(family, profile, *content)
+        for family in families:
+            rows += self._second_looks(family)
+        for _ in range(len(self._moves)):
+            (route, nbytes), curve = self._moves.popitem()
+            rows += [Timing(MOVES, route[0], route[1], *content) for content in _transfer(curve, nbytes)]
         return list({row.subject: row for row in reversed(rows)}.values())
+
+    def _second_looks(self, family: Family) -> Iterator[Timing]:
+        """These rows let many short runs count towards a look together."""
+        for profile in family.all_profiles():
+            calls = family.rechecks.trusted_calls(profile)
+            if calls is None:
+                calls = _CALLS_AFTER_SLOWDOWN if profile.has_slowed else TRUSTED_CALLS
+            if profile.typical:
+                yield from self._rows_of(family, profile, SECOND_LOOK, (), profile.typical.seconds, calls)
+
+    def _rows_of(
+        self, family: Family, profile: Profile, key: str, work: tuple[float, ...], seconds: float, runs: int
+    ) -> list[Timing]:
+        assert family.stored_as is not None
+        return [Timing(*family.stored_as, each, key, work, seconds, runs) for each in self._devices(profile)]
+
+
+_Content = tuple[str, tuple[float, ...], float, int]  # A row's key, work, seconds and runs.
 
 
 def _labels(candidates: Sequence[Candidate]) -> list[tuple[str, ...]]:
@@ -105,20 +148,25 @@ def _labels(candidates: Sequence[Candidate]) -> list[tuple[str, ...]]:
     ]
 
 
-def _contents(
-    family: Family, case: Case, profile: Profile, transfer_bytes: int | None
-) -> Iterator[tuple[str, tuple[float, ...], Series, float]]:
-    """The key, work, series and pace of each row that a timing of `case` affects."""
-    is_worth_a_row = case.rota.calls > 1 or family.rota.calls <= _CALLS_ALL_STORED
+def _contents(family: Family, case: Case, profile: Profile, transfer_bytes: int | None) -> Iterator[_Content]:
+    """Each row that a timing of `case` affects."""
+    factor = profile.speed_factor.value
+    is_worth_a_row = case.rechecks.calls > 1 or family.rechecks.calls <= _CALLS_ALL_STORED
     if is_worth_a_row and (series := case.series.get(profile)) and (key := key_text(case.key)):
-        yield key, family.full_work(case.work), series, profile.pace.factor
+        yield key, family.full_work(case.work), series.seconds * factor, series.runs
     if case.work is None and profile.typical:
-        yield _ANY_CALL, (), profile.typical, profile.pace.factor
+        yield _ANY_CALL, (), profile.typical.seconds * factor, profile.typical.runs
     if anchor := profile.curve.anchor_in(case.cell):
         work = family.full_work(anchor.work)
-        yield _ANY_CALL_NEAR + _spell_cell(work), work, anchor.series, profile.pace.factor
-    if transfer_bytes is not None and profile.link and (anchor := profile.link.anchor_for(transfer_bytes)):
-        yield _TRANSFER_NEAR + _spell_cell(anchor.work), (anchor.work[0] - 1,), anchor.series, 1.0
+        yield _ANY_CALL_NEAR + _spell_cell(work), work, anchor.series.seconds * factor, anchor.series.runs
+    if transfer_bytes is not None and profile.transfers:
+        yield from _transfer(profile.transfers, transfer_bytes)
+
+
+def _transfer(curve: TransferCurve, nbytes: int) -> Iterator[_Content]:
+    if anchor := curve.anchor_for(nbytes):
+        series = anchor.series
+        yield _TRANSFER_NEAR + _spell_cell(anchor.work), (anchor.work[0] - 1,), series.seconds, series.runs
 
 
 def _spell_cell(work: tuple[float, ...]) -> str:
@@ -133,9 +181,9 @@ def _restore_row(family: Family, profile: Profile, row: Timing) -> None:
             profile.record_transfer(row.work[0], row.seconds, runs=max(row.runs, 2))
         return
     axes, work = split_work(row.work or None)
-    if axes != family.axes:
+    if axes != family.axes or row.key == SECOND_LOOK:
         return
     if profile.typical is None or row.key == _ANY_CALL:
-        profile.typical = Series(row.seconds, runs=max(row.runs, 2))
+        profile.set_typical(Series(row.seconds, runs=max(row.runs, 2)))
     if work is not None:
         profile.curve.set_anchor(work, Series(row.seconds, runs=max(row.runs, 1)))

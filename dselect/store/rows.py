@@ -18,6 +18,11 @@ MAX_TEXT_LENGTH = 2_000
 # A year. Anything longer is a flipped bit, not a measurement.
 MAX_SECONDS = 365 * 24 * 3600
 
+# The task of a move between memories. Its version is the source, and its device the target.
+MOVES = ""
+# The key of a row that is no timing: its `runs` are the calls left until the device is tried again.
+SECOND_LOOK = "second look"
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:
@@ -112,6 +117,7 @@ def write_config(db: sqlite3.Connection, config: TunedConfig) -> None:
 
 def delete_all(db: sqlite3.Connection) -> tuple[int, int]:
     """Empty the store, and say how many timings and configurations it held."""
+    db.execute("DELETE FROM timings WHERE key = ?", (SECOND_LOOK,))
     return db.execute("DELETE FROM timings").rowcount, db.execute("DELETE FROM configs").rowcount
 
 

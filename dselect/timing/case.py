@@ -1,36 +1,30 @@
 """All the calls of a task that cost the same."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 from dselect.timing.curve import cell_of
-from dselect.timing.fit import Work
-from dselect.timing.rechecks import Rota
+from dselect.timing.fit import Amounts
+from dselect.timing.rechecks import Rechecks
 from dselect.timing.series import Series
-
-if TYPE_CHECKING:
-    from dselect.timing.profile import Profile
 
 _DEEPEST_KEY = 4
 
 
 class Case:
-    __slots__ = ("barren_trials", "cell", "key", "rota", "series", "size", "sized_by", "variant", "work")
+    __slots__ = ("barren_trials", "cell", "key", "rechecks", "series", "size", "sized_by", "switches", "work")
 
-    def __init__(self, key: Hashable, work: Work | None) -> None:
+    def __init__(self, key: Hashable, work: Amounts | None) -> None:
         self.key = key
         self.work = work
-        self.cell = cell_of(work or ())
-        self.variant = _switches(key) if work else ()
-        self.series: dict[Profile, Series] = {}
-        self.rota = Rota()
+        self.cell = cell_of(work) if work else ()
+        self.switches = _switches(key) if work else ()
+        self.series: dict[Hashable, Series] = {}  # By profile.
+        self.rechecks = Rechecks()
         self.barren_trials = 0  # Trials that brought no timing.
         # Orders the cases of one task. Without `work`, it is learned from the latest timing.
         self.size = None if work is None else math.prod([amount ** (1 / len(work)) for amount in work])
-        self.sized_by: Profile | None = None
+        self.sized_by: Hashable = None  # The profile of that timing.
 
 
 def _switches(key: Hashable, depth: int = 0) -> tuple[Hashable, ...]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from operator import truediv
 
-from dselect.timing.fit import Line, Work, fit_line
+from dselect.timing.fit import Amounts, Line, fit_line
 from dselect.timing.series import Series
 
 Cell = tuple[int, ...]
@@ -13,7 +13,7 @@ Cell = tuple[int, ...]
 MAX_ANCHORS = 96
 
 # Within this factor of a measured size, the fit is good enough to queue work on.
-_REACH = 4.0
+REACH = 4.0
 # A term that makes up less of a measured time than this could be noise, and is not extrapolated.
 _MEANINGFUL_SHARE = 0.3
 # For users whose `work` is a side's length, where time goes with the area or the volume.
@@ -23,7 +23,7 @@ _NEIGHBOURS = 3
 _TIMINGS_PER_REFIT = 32
 
 
-def cell_of(work: Work) -> Cell:
+def cell_of(work: Amounts) -> Cell:
     return tuple([math.frexp(amount)[1] for amount in work])
 
 
@@ -31,7 +31,7 @@ def cell_of(work: Work) -> Cell:
 class Anchor:
     """The timings of all sizes in one cell, scaled to the first of them."""
 
-    work: Work
+    work: Amounts
     position: tuple[float, ...]
     series: Series
 
@@ -63,14 +63,14 @@ class Curve:
     def anchor_in(self, cell: Cell) -> Anchor | None:
         return self._anchors.get(cell)
 
-    def set_anchor(self, work: Work, series: Series) -> None:
+    def set_anchor(self, work: Amounts, series: Series) -> None:
         cell = cell_of(work)
         if cell not in self._anchors and len(self._anchors) >= MAX_ANCHORS:
             del self._anchors[min(self._anchors, key=lambda each: self._anchors[each].series.runs)]
         self._anchors[cell] = Anchor(work, _position(work), series)
         self._line = None
 
-    def add(self, work: Work, cell: Cell, seconds: float, *, runs: int = 1, doubt: float = 1.0) -> None:
+    def add(self, work: Amounts, cell: Cell, seconds: float, *, runs: int = 1, doubt: float = 1.0) -> None:
         anchor = self._anchors.get(cell)
         if anchor is None:
             self.set_anchor(work, Series(seconds, runs=runs, doubt=doubt))
@@ -81,7 +81,7 @@ class Curve:
         if anchor.series.add(seconds) or self._timings_since_fit >= _TIMINGS_PER_REFIT:
             self._line = None
 
-    def predict(self, work: Work, cell: Cell) -> tuple[float, float, bool]:
+    def predict(self, work: Amounts, cell: Cell) -> tuple[float, float, bool]:
         """The time to plan with, the least that it might be, and whether measured sizes are near."""
         line = self._line or self._refit()
         around = self._neighbourhoods.get(cell) or self._survey(work, cell, line)
@@ -108,11 +108,7 @@ class Curve:
         # allow that it may be the one that grows least.
         return measured * growth, min(seconds, measured * min(map(truediv, work, nearest.work))), False
 
-    def points(self) -> list[tuple[float, Work]]:
-        """Each anchor's seconds and work."""
-        return [(each.series.seconds, each.work) for each in self._anchors.values()]
-
-    def _scale(self, source: Work, target: Work) -> float:
+    def _scale(self, source: Amounts, target: Amounts) -> float:
         """How much longer `target` takes than `source`, which is in the same cell."""
         line = self._line or self._refit()
         return line(target) / line(source)
@@ -123,7 +119,7 @@ class Curve:
         self._timings_since_fit = 0
         return self._line
 
-    def _survey(self, work: Work, cell: Cell, line: Line) -> _Neighbourhood:
+    def _survey(self, work: Amounts, cell: Cell, line: Line) -> _Neighbourhood:
         position = _position(work)
         anchors = sorted(self._anchors.values(), key=lambda each: math.dist(each.position, position))
         total = weights = 0.0
@@ -134,8 +130,8 @@ class Curve:
 
         # The largest and smallest ratio of this work to each anchor's.
         ratios = [sorted(map(truediv, work, anchor.work)) or [1.0] for anchor in anchors]
-        is_within_reach = any(each[-1] <= _REACH for each in ratios) and any(
-            each[0] >= 1 / _REACH for each in ratios
+        is_within_reach = any(each[-1] <= REACH for each in ratios) and any(
+            each[0] >= 1 / REACH for each in ratios
         )
         if len(self._neighbourhoods) >= 4 * MAX_ANCHORS:
             self._neighbourhoods.clear()
@@ -153,5 +149,5 @@ def _exponent(anchors: list[Anchor]) -> float:
     return 1.0
 
 
-def _position(work: Work) -> tuple[float, ...]:
+def _position(work: Amounts) -> tuple[float, ...]:
     return tuple(map(math.log2, work))

@@ -1,61 +1,78 @@
 """All that is known about one task."""
 
 import math
+from collections.abc import Iterator, Sequence
 
+from dselect.core.selection import Candidate
 from dselect.timing.case import Case
-from dselect.timing.fit import Work
-from dselect.timing.forecast import Forecast
-from dselect.timing.profile import Profile
-from dselect.timing.rechecks import Rota
+from dselect.timing.failures import telling_streak
+from dselect.timing.fit import Amounts
+from dselect.timing.profile import Profile, Twins
+from dselect.timing.rechecks import Rechecks
+from dselect.timing.scatter import Scatter
 from dselect.timing.sizes import MEAN_CALLS, Sizes
 
-# Until the fit has shown how good it is, a size that a device has not run may be twice as fast as predicted.
-_MOST_DOUBT = 2.0
-_DOUBT_IN_MISSES = 2.5
-_MISS_WEIGHT = 0.2
+# Where other identities compete, two resources speak for theirs until a trial or a second look.
+_TWINS_CALIBRATED = 2
 # Keeps squares and ratios of amounts of work within floating point.
 _LEAST_WORK, _MOST_WORK = 1e-30, 1e30
 
 
 class Family:
-    """The calls of one task that involve the same amounts of `work`, on every device."""
+    """The calls of one task that involve the same amounts of `work`, on every resource."""
 
-    def __init__(self, axes: tuple[bool, ...] | None, devices: int) -> None:
+    def __init__(self, axes: tuple[bool, ...] | None, candidates: Sequence[Candidate]) -> None:
         self.axes = axes  # Which amounts of `work` are not zero; None for a task without `work`.
-        self.profiles = [Profile() for _ in range(devices)]
-        self.rota = Rota()
+        self.profiles: list[dict[str | None, Profile]] = [{} for _ in candidates]  # By resource and variant.
+        self.rechecks = Rechecks()
         self.stored_as: tuple[str, str] | None = None  # The task's name and version in the store.
-        self.is_calibrated = False  # Whether every device has a timing, which spares most calls a search.
-        self.trusted_calls = 0  # No device gets a second look before this many calls.
         self.spent_seconds = 0.0
         self.mean_seconds = 0.0
-        self.wasted_calls = 0.0  # What trials of new keys have cost, in calls on the best device.
+        self.wasted_calls = 0.0  # What trials of new keys have cost, in calls on the best resource.
         self.sizes = Sizes()
-        self.doubt = 1 / _MOST_DOUBT  # The least fraction of a fitted time that a trial might measure.
-        self._miss = math.log(_MOST_DOUBT) / _DOUBT_IN_MISSES
+        self.scatter = Scatter()
+        self.runs = self.failures = 0
+        self._twins: dict[tuple[str, str | None], Twins] = {}
+        are_all_twins = len({each.identity for each in candidates}) == 1
+        self._twins_calibrated = len(candidates) if are_all_twins else _TWINS_CALIBRATED
         self._timings = 0
         self._has_scale = False
 
-    def profile_of(self, forecast: Forecast) -> Profile:
-        return self.profiles[forecast.candidate.index]
+    def add_profile(self, candidate: Candidate, variant: str | None) -> Profile:
+        twins = self._twins.setdefault((candidate.identity, variant), Twins(self._twins_calibrated))
+        profile = self.profiles[candidate.index][variant] = Profile(candidate, variant, twins)
+        return profile
 
-    def tries_of(self, forecast: Forecast) -> int:
-        return self.profile_of(forecast).tries
+    def all_profiles(self) -> Iterator[Profile]:
+        for by_variant in self.profiles:
+            yield from tuple(by_variant.values())  # The store's thread reads them too.
 
-    def full_work(self, work: Work | None) -> Work:
+    def full_work(self, work: Amounts | None) -> Amounts:
         """`work` with its zeros put back."""
         amounts = iter(work or ())
         return tuple([next(amounts) if is_present else 0.0 for is_present in self.axes or ()])
 
     def relate_sizes(self, profile: Profile, case: Case) -> None:
-        """Without `work`, sizes are learned in the seconds of the first device that is timed."""
+        """Without `work`, sizes are learned in the seconds of the first profile that is timed."""
         if self.axes is None and not self._has_scale and profile in case.series:
             profile.set_the_scale(case)
             self._has_scale = True
 
-    def count_call(self, case: Case, device: int) -> None:
-        self.rota.count_call(device)
-        case.rota.count_call(device)
+    def keeps_failing(self, profile: Profile, case: Case) -> bool:
+        failures = profile.failures
+        if not failures.streaks:
+            return False
+        runs_elsewhere = self.runs - profile.timings - failures.total
+        return failures.rule_out(
+            case,
+            telling_streak(self.failures - failures.total, runs_elsewhere),
+            key_succeeded=profile.has_succeeded(case),
+            size_succeeded=profile.curve.anchor_in(case.cell) is not None,
+        )
+
+    def count_call(self, case: Case, profile: Profile) -> None:
+        self.rechecks.count_call(profile)
+        case.rechecks.count_call(profile)
         self.sizes.count(case.size)
 
     def count_timing(self, seconds: float) -> None:
@@ -63,14 +80,8 @@ class Family:
         self.spent_seconds += seconds
         self.mean_seconds += (seconds - self.mean_seconds) / count
 
-    def count_miss(self, predicted_seconds: float, seconds: float) -> None:
-        """Note how well the fit foresaw a size that it had not been told about."""
-        miss = min(abs(math.log(seconds / predicted_seconds)), math.log(_MOST_DOUBT))
-        self._miss += _MISS_WEIGHT * (miss - self._miss)
-        self.doubt = max(math.exp(-_DOUBT_IN_MISSES * self._miss), 1 / _MOST_DOUBT)
 
-
-def split_work(work: float | tuple[float, ...] | None) -> tuple[tuple[bool, ...] | None, Work | None]:
+def split_work(work: float | tuple[float, ...] | None) -> tuple[tuple[bool, ...] | None, Amounts | None]:
     """Which amounts of work are present, and those amounts. Nonsense counts as absent."""
     if work is None:
         return None, None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import mul
 
-Work = tuple[float, ...]
+Amounts = tuple[float, ...]
 
 # Keeps the equations solvable when amounts of work move together, as flops and bytes often do.
 _RIDGE = 1e-9
@@ -15,12 +15,12 @@ class Line:
     overhead_seconds: float
     rates: tuple[float, ...]
 
-    def __call__(self, work: Work) -> float:
+    def __call__(self, work: Amounts) -> float:
         seconds: float = self.overhead_seconds + sum(map(mul, self.rates, work))
         return seconds
 
 
-def fit_line(points: Sequence[tuple[Work, float]]) -> Line:
+def fit_line(points: Sequence[tuple[Amounts, float]]) -> Line:
     """The line of least squared relative error through positive amounts of work and their times."""
     if len(points) == 1:
         work, seconds = points[0]

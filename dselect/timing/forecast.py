@@ -1,22 +1,14 @@
 """What the model expects of one call on one resource."""
 
-import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from dselect.core.selection import Candidate
+from dselect.timing.profile import Basis, Profile
 
-
-class Basis(enum.Enum):
-    """What a prediction rests on, in the words of `explain()`."""
-
-    NOTHING = "not timed yet"
-    FIRST_RUN = "a guess from its first run"
-    DISTANT_CALLS = "a guess from very different calls"
-    SIMILAR_CALLS = "from similar calls"
-    SAME_CALLS = "measured"
+_UNTIMED = Basis.FAILURES, Basis.NOTHING, Basis.FIRST_RUN
 
 
 @dataclass(slots=True, eq=False)
@@ -24,19 +16,29 @@ class Forecast:
     """Not frozen, because one is made per resource and decision, and frozen classes are slow to make."""
 
     candidate: Candidate
+    profile: Profile
     basis: Basis
-    seconds: float  # Transfer and run time; infinite if nothing is known.
+    seconds: float  # Transfer and run time; infinite if nothing is known, or the call fails there.
     least_seconds: float  # What a trial might reveal, at best.
     transfer_seconds: float = 0.0
     wait_seconds: float = 0.0
 
     @property
     def is_timed(self) -> bool:
-        return self.basis is not Basis.NOTHING and self.basis is not Basis.FIRST_RUN
+        return self.basis not in _UNTIMED
+
+    @property
+    def keeps_failing(self) -> bool:
+        return self.basis is Basis.FAILURES
 
     @property
     def is_guess(self) -> bool:
         return self.basis is not Basis.SAME_CALLS and self.basis is not Basis.SIMILAR_CALLS
+
+    @property
+    def name(self) -> str:
+        variant = self.profile.variant
+        return repr(self.candidate.name) + ("" if variant is None else f" with {variant!r}")
 
     @property
     def run_seconds(self) -> float:
@@ -55,18 +57,18 @@ class Forecasting(Protocol):
 
 
 def describe(forecasts: Sequence[Forecast], chosen: Forecast, reason: str) -> str:
-    """The text of `explain()`: why the winner won, then one line per candidate."""
-    lines = [f"{chosen.candidate.name!r} was chosen because {reason}."]
+    """The text of `explain()`: why the winner won, then one line per forecast."""
+    lines = [f"{chosen.name} was chosen because {reason}."]
     for each in forecasts:
         run = each.basis.value
         if math.isfinite(each.seconds):
-            run = f"predicted {_duration(each.run_seconds)} ({run})"
-        transfer = f", transfer {_duration(each.transfer_seconds)}" if each.transfer_seconds else ""
-        lines.append(f"  {each.candidate.name!r}: {run}{transfer}, backlog {_duration(each.wait_seconds)}")
+            run = f"predicted {duration(each.run_seconds)} ({run})"
+        transfer = f", transfer {duration(each.transfer_seconds)}" if each.transfer_seconds else ""
+        lines.append(f"  {each.name}: {run}{transfer}, backlog {duration(each.wait_seconds)}")
     return "\n".join(lines)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     if seconds >= 1e-3 or not seconds:

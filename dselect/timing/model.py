@@ -1,180 +1,234 @@
-"""The run-time model: predicts each call's time on each device, and learns from what happens."""
+"""The run-time model: predicts each call's time on each resource, and learns from what happens."""
 
-from __future__ import annotations
-
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dselect.core.selection import Candidate, Outcome, Request
+from dselect.core.staging import Memory, MoveReport
+from dselect.core.task import Task
 from dselect.timing.case import Case
+from dselect.timing.decision import Decision
 from dselect.timing.family import Family, split_work
-from dselect.timing.forecast import Basis, Forecast, describe
-from dselect.timing.rechecks import Rota
-from dselect.timing.series import SHORTEST_SECONDS, is_plausible
-
-if TYPE_CHECKING:
-    from dselect.store.archive import Archive
+from dselect.timing.forecast import Forecast
+from dselect.timing.profile import Basis, Profile, Twins
+from dselect.timing.series import is_plausible
+from dselect.timing.transfers import Links, Route
 
 # The least recently used go first. A key takes about 1 kB, and with `work` its size is not forgotten.
 MAX_KEYS = 8192
 MAX_TASKS = 512
 
-# A key that has come this often is worth a trial wherever the fit might be wrong about it.
-_HOT_CALLS = 3
 # A timing this far under its prediction is good news, and is followed up at once.
 _GOOD_NEWS = 0.85
+# A twin may have a better slot or a busier host. One whose first run is slower still is timed by itself.
+_TWINS_DIFFER = 2.0
+_NO_VARIANT = (None,)
 
 
-class Call:
-    """One request, from its first offer to its end."""
+class Persistence(Protocol):
+    """Keeps timings from one process to the next."""
 
-    __slots__ = (
-        "case", "family", "forecast", "forecasts", "is_alone", "passed_over", "planned_seconds", "reason",
-        "recheck", "started_at", "took_seconds",
-    )  # fmt: skip
+    def restore_links(self, links: Links) -> None: ...
 
-    planned_seconds: float  # What it counts for in that resource's backlog.
-    started_at: float
+    def restore_family(self, family: Family, task: Task) -> None: ...
 
-    def __init__(self, family: Family, case: Case) -> None:
-        self.family = family
-        self.case = case
-        self.forecasts: Sequence[Forecast] = ()
-        self.forecast: Forecast | None = None  # For the resource that it went to.
-        self.reason = ""
-        self.is_alone = False  # Whether nothing was in flight when it was placed.
-        self.passed_over: Forecast | None = None  # In a trial, the resource that was expected to be best.
-        self.recheck: Rota | None = None  # In a second look, the rota that asked for it.
-        self.took_seconds: float | None = None
+    def restore_case(self, family: Family, case: Case) -> None: ...
 
-    def explanation(self, chosen: Forecast) -> Callable[[], str]:
-        return partial(describe, self.forecasts, chosen, self.reason)
+    def note_run(self, family: Family, case: Case, profile: Profile, transfer_bytes: int | None) -> None: ...
+
+    def note_move(self, links: Links, route: Route, nbytes: int) -> None: ...
 
 
 class Model:
     """For each call: `look_up`, `forecast` as often as it is offered, then `begin` and `end`."""
 
-    def __init__(self, devices: int, archive: Archive | None = None) -> None:
-        self._devices = devices
-        self._archive = archive
+    def __init__(self, candidates: Sequence[Candidate], persistence: Persistence | None = None) -> None:
+        self.links = Links(candidates)
+        self._candidates = candidates
+        self._persistence = persistence
         self._families: OrderedDict[Hashable, Family] = OrderedDict()
         self._cases: OrderedDict[Hashable, tuple[Family, Case]] = OrderedDict()
+        if persistence:
+            persistence.restore_links(self.links)
 
-    def look_up(self, request: Request) -> Call:
+    def has_seen(self, request: Request) -> bool:
+        return (request.family, request.key, request.work) in self._cases
+
+    def look_up(self, request: Request) -> Decision:
         identity = request.family, request.key, request.work
         if known := self._cases.get(identity):
             self._cases.move_to_end(identity)
-            return Call(*known)
+            return Decision(*known)
 
         axes, work = split_work(request.work)
         family, case = self._family(request, axes), Case(request.key, work)
-        if family.stored_as and self._archive:
-            self._archive.restore_case(family, case)
+        if family.stored_as and self._persistence:
+            self._persistence.restore_case(family, case)
         self._cases[identity] = family, case
         if len(self._cases) > MAX_KEYS:
             self._cases.popitem(last=False)
-        return Call(family, case)
+        return Decision(family, case)
 
-    def forecast(self, call: Call, request: Request, candidates: Sequence[Candidate]) -> list[Forecast]:
-        family, case = call.family, call.case
-        doubt = family.doubt if case.rota.calls >= _HOT_CALLS else 1.0
+    def forecast(
+        self,
+        decision: Decision,
+        request: Request,
+        candidates: Sequence[Candidate],
+        *,
+        with_moves: bool = True,
+    ) -> list[Forecast]:
+        """One for each variant on each candidate."""
+        family, case = decision.family, decision.case
         usual_size = family.sizes.usual if case.size is None else None
+        by_twins: dict[Twins, float] = {}
+        by_memory: dict[Memory | None, tuple[float, int]] = {}
         forecasts = []
         for candidate in candidates:
-            profile = family.profiles[candidate.index]
-            basis, seconds, least = profile.predict(case, doubt, usual_size)
-            transfer = profile.link.predict(request.transfer_bytes(candidate)) if profile.link else 0.0
-            forecasts.append(Forecast(candidate, basis, seconds + transfer, least + transfer, transfer))
+            profiles = family.profiles[candidate.index]
+            if candidate.memory not in by_memory:
+                by_memory[candidate.memory] = self._moves(request, candidate)
+            moving, staged_bytes = by_memory[candidate.memory]
+            for variant in request.variants(candidate) or _NO_VARIANT:
+                profile = profiles.get(variant) or family.add_profile(candidate, variant)
+                basis, seconds, least = profile.predict(case, usual_size)
+                if profile.typical is None and (twins := profile.twins).timed:
+                    if twins not in by_twins:
+                        by_twins[twins] = min([each.predict(case, usual_size)[1] for each in twins.timed])
+                    if seconds == math.inf or seconds <= _TWINS_DIFFER * by_twins[twins]:
+                        least = min(seconds, by_twins[twins] / _TWINS_DIFFER)
+                        basis, seconds = Basis.TWIN, by_twins[twins]
+                transfer = moving if with_moves else 0.0
+                if profile.transfers and request.is_ready:
+                    transfer += profile.transfers.predict(request.transfer_bytes(candidate) - staged_bytes)
+                forecasts.append(
+                    Forecast(candidate, profile, basis, seconds + transfer, least + transfer, transfer)
+                )
+        if family.failures:
+            _rule_out_failing(forecasts, family, case)
         return forecasts
 
-    def begin(self, call: Call, device: int) -> None:
-        family, case = call.family, call.case
-        profile = family.profiles[device]
+    def begin(self, decision: Decision, profile: Profile) -> None:
+        family, case = decision.family, decision.case
+        profile.twins.tried += not profile.tries
         profile.tries += 1
         profile.in_flight += 1
-        family.count_call(case, device)
-        if call.passed_over is not None:
+        family.count_call(case, profile)
+        if decision.passed_over is not None:
             profile.is_on_trial = True
-            if call.recheck is not None:
-                family.rota.count_recheck(device)
-                case.rota.count_recheck(device)
+            if decision.recheck is not None:
+                family.rechecks.count_recheck(profile)
+                case.rechecks.count_recheck(profile)
 
-    def end(self, call: Call, report: Outcome) -> bool:
-        """Learn from a finished call, and say whether predictions for its device are now far off."""
-        device = report.candidate.index
-        profile = call.family.profiles[device]
+    def end(self, decision: Decision, forecast: Forecast, report: Outcome) -> bool:
+        """Learn from a finished call, and say whether predictions for its resource are now far off."""
+        family, case, profile = decision.family, decision.case, forecast.profile
         profile.in_flight -= 1
-        if call.passed_over is not None:
+        if decision.passed_over is not None:
             profile.is_on_trial = False
-        seconds, error = report.seconds, report.error
-        if isinstance(error, CancelledError):
-            profile.tries -= 1
-            return False
-        profile.last_run_failed = error is not None
-        if error is not None or seconds is None or not is_plausible(seconds):
-            # After a fault, it is for the device's health to say when it is tried again.
-            if error is None or not report.candidate.backend.is_fault(error):
-                profile.untimed_streak += 1
-            if call.passed_over is not None:
-                call.case.barren_trials += 1
+        if report.error is not None:
+            return _end_in_error(decision, profile, report.error)
+        if profile.failures.streaks:
+            profile.failures.record_success(case)
+        seconds = report.seconds
+        if seconds is None or not is_plausible(seconds):
+            profile.untimed_streak += 1
+            case.barren_trials += decision.passed_over is not None
             return False
 
         profile.untimed_streak = 0
-        call.took_seconds = seconds
+        family.runs += 1
+        decision.took_seconds = seconds
         moved_bytes = None
         if report.transfer_seconds and is_plausible(report.transfer_seconds):
-            call.took_seconds += report.transfer_seconds
+            decision.took_seconds += report.transfer_seconds
             moved_bytes = report.transfer_bytes
             profile.record_transfer(moved_bytes, report.transfer_seconds)
-        has_changed = self._learn(call, device, seconds)
-        if call.passed_over is not None:
-            _judge_trial(call, call.passed_over, call.took_seconds)
-        if self._archive and call.family.stored_as:
-            self._archive.note(call.family, call.case, device, moved_bytes)
+        if decision.passed_over is not None:
+            _judge_trial(decision, forecast, decision.passed_over, decision.took_seconds)
+        has_changed = _learn(family, case, forecast, seconds)
+        if self._persistence and family.stored_as:
+            self._persistence.note_run(family, case, profile, moved_bytes)
         return has_changed
 
-    def _learn(self, call: Call, device: int, seconds: float) -> bool:
-        family, case, forecast = call.family, call.case, call.forecast
-        assert forecast is not None
-        profile = family.profiles[device]
-        was_timed = profile.is_timed
-        if case.work is not None and forecast.basis is Basis.SIMILAR_CALLS:
-            family.count_miss(max(forecast.run_seconds, SHORTEST_SECONDS), seconds)
-        if profile.has_run:
-            family.count_timing(seconds)
-        has_changed = profile.record(case, seconds, forecast.run_seconds)
-        if not was_timed:
-            family.relate_sizes(profile, case)
-            family.is_calibrated = all(other.is_timed for other in family.profiles)
-        if case.work is None and case.size is not None:
-            family.sizes.count_learned(case.size)
-        if has_changed and forecast.basis is Basis.SAME_CALLS:
-            family.rota.note_change(device)
-            case.rota.note_change(device)
-        return has_changed or not was_timed
+    def record_move(self, move: MoveReport) -> None:
+        if (route := self.links.record(move)) and self._persistence:
+            self._persistence.note_move(self.links, route, move.nbytes)
+
+    def _moves(self, request: Request, candidate: Candidate) -> tuple[float, int]:
+        """How long its arrays would take to get there, and the size of those that are missing."""
+        seconds, nbytes = 0.0, 0
+        for move in request.moves(candidate):
+            seconds += self.links.seconds(move.source, move.target, move.nbytes)
+            nbytes += move.nbytes if move.target is candidate.memory else 0
+        return seconds, nbytes
 
     def _family(self, request: Request, axes: tuple[bool, ...] | None) -> Family:
         identity = request.family, axes
         if family := self._families.get(identity):
             self._families.move_to_end(identity)
             return family
-        family = self._families[identity] = Family(axes, self._devices)
-        if self._archive and not request.is_launcher:
-            self._archive.restore_family(family, request.task)
-            family.is_calibrated = all(profile.is_timed for profile in family.profiles)
+        family = self._families[identity] = Family(axes, self._candidates)
+        if self._persistence and not request.is_launcher:
+            for candidate in self._candidates:
+                for variant in request.variants(candidate) or _NO_VARIANT:
+                    family.add_profile(candidate, variant)
+            self._persistence.restore_family(family, request.task)
         if len(self._families) > MAX_TASKS:
             self._families.popitem(last=False)
         return family
 
 
-def _judge_trial(call: Call, best: Forecast, seconds: float) -> None:
-    forecast = call.forecast
-    assert forecast is not None
-    if call.recheck is None:
+def _rule_out_failing(forecasts: list[Forecast], family: Family, case: Case) -> None:
+    """A call that fails everywhere is at fault itself, and is placed like any other."""
+    failing = [each for each in forecasts if family.keeps_failing(each.profile, case)]
+    if len(failing) < len(forecasts):
+        for each in failing:
+            each.basis, each.seconds, each.least_seconds = Basis.FAILURES, math.inf, math.inf
+
+
+def _end_in_error(decision: Decision, profile: Profile, error: BaseException) -> bool:
+    family, case = decision.family, decision.case
+    if isinstance(error, CancelledError):
+        profile.tries -= 1
+        profile.twins.tried -= not profile.tries
+        return False
+    if profile.candidate.backend.is_fault(error):  # The resource's health says when it is tried again.
+        case.barren_trials += decision.passed_over is not None
+        return False
+    family.runs += 1
+    family.failures += 1
+    profile.failures.record_failure(case, profile.has_succeeded(case))
+    return family.keeps_failing(profile, case)
+
+
+def _learn(family: Family, case: Case, forecast: Forecast, seconds: float) -> bool:
+    profile = forecast.profile
+    was_timed, had_run = profile.is_timed, profile.has_run
+    if had_run:
+        family.count_timing(seconds)
+    if 0 < forecast.run_seconds < math.inf and forecast.basis is not Basis.DISTANT_CALLS:
+        family.scatter.count(forecast.run_seconds, seconds, is_repeat=forecast.basis is Basis.SAME_CALLS)
+    has_changed = profile.record(case, seconds, forecast.run_seconds)
+    if not was_timed:
+        family.relate_sizes(profile, case)
+    if case.work is None and case.size is not None:
+        family.sizes.count_learned(case.size)
+    if has_changed and had_run and not forecast.is_guess:
+        profile.has_slowed = seconds > forecast.run_seconds
+        if forecast.basis is Basis.SAME_CALLS:
+            family.rechecks.note_change(profile)
+            case.rechecks.note_change(profile)
+    return has_changed or not was_timed
+
+
+def _judge_trial(decision: Decision, tried: Forecast, best: Forecast, seconds: float) -> None:
+    if decision.recheck is None:
         # Capped, so that one slow build does not end all curiosity.
-        call.family.wasted_calls += min(max(seconds / best.seconds - 1, 0.0), 20.0)
-    elif seconds < _GOOD_NEWS * forecast.seconds and not forecast.is_guess:
-        call.recheck.owed |= {forecast.candidate.index}
+        decision.family.wasted_calls += min(max(seconds / best.seconds - 1, 0.0), 20.0)
+        return
+    is_good_news = seconds < _GOOD_NEWS * tried.seconds and not tried.is_guess
+    if is_good_news or not tried.profile.has_run:  # A first run may include a build, and settles nothing.
+        decision.recheck.owed |= {tried.profile}

@@ -1,56 +1,82 @@
-"""How fast one device runs one task."""
+"""How fast one resource runs one variant of one task."""
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from operator import truediv
 
+from dselect.core.selection import Candidate
 from dselect.timing.case import Case
-from dselect.timing.curve import Curve, cell_of
-from dselect.timing.fit import Work
-from dselect.timing.forecast import Basis
-from dselect.timing.link import Link
+from dselect.timing.curve import REACH, Curve
+from dselect.timing.failures import Failures
 from dselect.timing.series import Series
-from dselect.timing.speed_factor import Pace, Surprise
+from dselect.timing.speed_factor import SpeedFactor, Surprise
+from dselect.timing.transfers import TransferCurve
 
 # One run to disregard and one to time.
 CALIBRATION_RUNS = 2
-# After this many runs in a row without a timing, a device is only looked at on the rota's schedule.
+# After this many runs in a row without a usable timing, a profile only gets second looks.
 MOST_UNTIMED_RUNS = 3
 
 # A key's first timing on a device may include a build, so it counts for at most this many predictions.
 _FIRST_TIMING_LIMIT = 4.0
 # One that is further than this from its prediction is worth a second.
 _SUSPICIOUS_FIRST_TIMING = 1.5
-# How far the ratio of two devices' times wanders from size to size, when neither is catching up.
-_ALIKE = 2.0
-_MUCH_SHORTER = 4.0
-_MOST_VARIANTS = 16
+_MOST_SWITCH_SETTINGS = 16
 _LEVEL_WEIGHT = 0.1
 # A steady case passes its time on to the curves this often, since that is the path of every call.
 _RUNS_PER_GENERALISATION = 8
+
+
+class Basis(enum.Enum):
+    """What a prediction rests on, in the words of `explain()`."""
+
+    FAILURES = "calls like this keep failing there"
+    NOTHING = "not timed yet"
+    FIRST_RUN = "a guess from its first run"
+    DISTANT_CALLS = "a guess from very different calls"
+    TWIN = "from a resource of the same model"
+    SIMILAR_CALLS = "from similar calls"
+    SAME_CALLS = "measured"
+
+
 # Looking up an enum member is slow enough to show in an empty task's round trip.
 _SAME_CALLS, _SIMILAR_CALLS = Basis.SAME_CALLS, Basis.SIMILAR_CALLS
 
 
-class Profile:
-    """One task on one device. Every run time is kept divided by the pace's factor."""
+@dataclass(slots=True, eq=False)
+class Twins:
+    """The profiles of one variant on the resources of one identity."""
 
-    def __init__(self) -> None:
-        self.pace = Pace()
+    sample_size: int  # How many of them calibration goes round.
+    tried: int = 0
+    timed: list[Profile] = field(default_factory=list)
+
+
+class Profile:
+    """Every run time is kept divided by the speed factor."""
+
+    def __init__(self, candidate: Candidate, variant: str | None, twins: Twins) -> None:
+        self.candidate = candidate
+        self.variant = variant
+        self.twins = twins
+        self.speed_factor = SpeedFactor()
         self.curve = Curve()
-        self._variants: dict[Hashable, Curve] = {}  # The same, for the cases of one variant alone.
+        self._by_switches: dict[Hashable, Curve] = {}  # The same, for the cases of one setting alone.
         self.typical: Series | None = None  # For a call of which nothing else is known.
         self.level: float | None = None  # Seconds per unit of a learned size.
-        self.link: Link | None = None  # Until a transfer is reported, they are taken to be free.
+        self.transfers: TransferCurve | None = None  # Those that the back end makes and reports itself.
+        self.failures = Failures()
 
         self.tries = 0
         self.timings = 0
         self.in_flight = 0
-        self.untimed_streak = 0  # Runs in a row that failed, or gave no usable timing.
-        self.last_run_failed = False
+        self.untimed_streak = 0
         self.is_on_trial = False
+        self.has_slowed = False
 
         self._first_run: tuple[Case, float] | None = None
 
@@ -64,31 +90,31 @@ class Profile:
 
     @property
     def needs_calibration(self) -> bool:
-        """Whether the device lacks a timing, and the runs that it has been given will not bring one."""
-        is_short = not self.is_timed and self.in_flight + self.has_run < CALIBRATION_RUNS
-        return is_short and self.untimed_streak < MOST_UNTIMED_RUNS
+        """For one that lacks a timing: whether neither its runs so far nor its twins' will bring one."""
+        twins = self.twins
+        if not self.tries and twins.tried >= twins.sample_size:
+            return False
+        return self.in_flight + self.has_run < CALIBRATION_RUNS and self.untimed_streak < MOST_UNTIMED_RUNS
 
-    def predict(
-        self, case: Case, doubt: float = 1.0, usual_size: float | None = None
-    ) -> tuple[Basis, float, float]:
-        """The run time to plan with, and the least that it might be, given the `doubt` in the fit.
+    def predict(self, case: Case, usual_size: float | None = None) -> tuple[Basis, float, float]:
+        """The run time to plan with, and the least that it might be.
 
         A case without `work` that has never run is taken to be of the `usual_size`.
         """
-        pace = self.pace.factor
+        factor = self.speed_factor.value
         if series := case.series.get(self):
-            seconds = series.seconds * pace
+            seconds = series.seconds * factor
             return _SAME_CALLS, seconds, seconds * series.doubt
         if self.typical is None:
             return self._guess_from_first_run(case)
         if case.work is not None:
             is_near = False
-            if curve := self._variants.get(case.variant):
+            if curve := self._by_switches.get(case.switches):
                 seconds, least, is_near = curve.predict(case.work, case.cell)
             if not is_near:
                 seconds, least, is_near = self.curve.predict(case.work, case.cell)
             basis = _SIMILAR_CALLS if is_near else Basis.DISTANT_CALLS
-            return basis, seconds * pace, min(least, seconds * doubt) * pace
+            return basis, seconds * factor, min(least, seconds) * factor
         size = case.size or usual_size
         if size is None:
             seconds = self.typical.seconds
@@ -96,30 +122,12 @@ class Profile:
             seconds = max(self.typical.seconds, size)
         else:
             seconds = size * self.level
-        return _SIMILAR_CALLS, seconds * pace, 0.0
+        return _SIMILAR_CALLS, seconds * factor, 0.0
 
-    def least_ratio_to(self, other: Profile, other_seconds: float) -> float:
-        """The least that this device's time may be over `other`'s, on a call that takes `other` so long.
-
-        It is 0 unless the two compare alike on a long run and a much shorter one. That rules out both a
-        fixed overhead and a build as the reason for the difference.
-        """
-        points = self.curve.points()
-        if len(points) == 1 and self._first_run and (work := self._first_run[0].work):
-            points.append((self._first_run[1] / self.pace.factor, work))
-        long = max(points)
-        short = max((each for each in points if each[0] * _MUCH_SHORTER <= long[0]), default=None)
-        if short is None:
-            return 0.0
-        theirs_long, theirs_short = other._fitted_seconds(long[1]), other._fitted_seconds(short[1])
-        on_long = long[0] * self.pace.factor / theirs_long
-        on_short = short[0] * self.pace.factor / theirs_short
-        trend = on_long / on_short
-        if not 1 / _ALIKE < trend < _ALIKE:
-            return 0.0
-        # If it is catching up, it may go on doing so.
-        steps = max(math.log(other_seconds / theirs_long) / math.log(theirs_long / theirs_short), 0.0)
-        return min(on_long, on_short) * math.pow(min(trend, 1.0), steps) / _ALIKE
+    def expected_seconds(self, case: Case) -> float:
+        """Its own prediction, or else a twin's."""
+        timed = self.twins.timed
+        return (timed[0] if timed and self.typical is None else self).predict(case)[1]
 
     def record(self, case: Case, seconds: float, planned_seconds: float) -> bool:
         """Take in a run time, and say whether earlier predictions are now far off."""
@@ -128,17 +136,17 @@ class Profile:
             self._first_run = case, seconds
             return True
 
-        timing = seconds / self.pace.factor
+        timing = seconds / self.speed_factor.value
         series = case.series.get(self)
         if series is None:
             return self._record_new_case(case, seconds, planned_seconds)
 
         if not series.is_outlier(timing):
-            self.pace.confirm(seconds)
+            self.speed_factor.confirm(seconds)
         # A second timing that is faster than the first says nothing about the device.
         elif series.is_settled or timing > series.seconds:
             surprise = Surprise(series, series.seconds, timing / series.seconds, weight=1.0)
-            if self.pace.weigh(surprise):
+            if self.speed_factor.weigh(surprise):
                 return True
         has_jumped = series.add(timing)
         if (
@@ -150,7 +158,7 @@ class Profile:
         return has_jumped
 
     def restore(self, case: Case, seconds: float, runs: int) -> None:
-        """Take in a stored timing, from before any change of pace."""
+        """Take in a stored timing, from before any change of speed."""
         series = case.series[self] = Series(seconds, runs=max(runs, 1))
         if case.work is None:
             self._generalise(case, series, runs=runs)
@@ -161,12 +169,25 @@ class Profile:
         case.size, case.sized_by = case.series[self].seconds, self
 
     def record_transfer(self, nbytes: float, seconds: float, *, runs: int = 1) -> None:
-        self.link = self.link or Link()
-        self.link.record(nbytes, seconds, runs=runs)
+        self.transfers = self.transfers or TransferCurve()
+        self.transfers.record(nbytes, seconds, runs=runs)
 
-    def _fitted_seconds(self, work: Work) -> float:
-        seconds, _, _ = self.curve.predict(work, cell_of(work))
-        return seconds * self.pace.factor
+    def set_typical(self, series: Series) -> None:
+        if self.typical is None:
+            self.twins.timed.append(self)
+        self.typical = series
+
+    def has_run_near(self, case: Case) -> bool:
+        """Whether it has run a call of about this size, as far as `work` tells."""
+        if self.typical is not None:
+            return self.predict(case)[0] is not Basis.DISTANT_CALLS
+        if self._first_run is None:
+            return False
+        first = self._first_run[0].work
+        return all(1 / REACH <= ratio <= REACH for ratio in map(truediv, case.work or (), first or ()))
+
+    def has_succeeded(self, case: Case) -> bool:
+        return self in case.series or (self._first_run is not None and self._first_run[0] is case)
 
     def _guess_from_first_run(self, case: Case) -> tuple[Basis, float, float]:
         if self._first_run is None:
@@ -185,28 +206,31 @@ class Profile:
         believed = min(seconds, expected * _FIRST_TIMING_LIMIT) if is_near else seconds
         confirms_guess = basis is Basis.DISTANT_CALLS and _agree(seconds, planned_seconds)
         doubt = 1.0 if has_run_before or confirms_guess else min(least / believed, 1.0)
-        series = case.series[self] = Series(believed / self.pace.factor, runs=1 + has_run_before, doubt=doubt)
+        series = case.series[self] = Series(
+            believed / self.speed_factor.value, runs=1 + has_run_before, doubt=doubt
+        )
 
         if self.typical is None:
-            self.typical = Series(series.seconds, runs=2)
+            self.set_typical(Series(series.seconds, runs=2))
         elif case.size is None:
             self.typical.add(series.seconds)
         if is_near and _agree(seconds, expected):
-            self.pace.confirm(seconds)
+            self.speed_factor.confirm(seconds)
         # Calls differ and first timings run long, so these count for half.
-        elif is_near and self.pace.weigh(
-            Surprise(series, expected / self.pace.factor, seconds / expected, weight=0.5)
+        elif is_near and self.speed_factor.weigh(
+            Surprise(series, expected / self.speed_factor.value, seconds / expected, weight=0.5)
         ):
             return True
-        self._generalise(case, series, runs=series.runs, timing=seconds / self.pace.factor)
+        self._generalise(case, series, runs=series.runs, timing=seconds / self.speed_factor.value)
         return basis is not _SIMILAR_CALLS
 
     def _generalise(self, case: Case, series: Series, *, runs: int, timing: float | None = None) -> None:
         """Let one case's time inform the cases that this device has not run."""
         if case.work is not None:
-            if case.variant and case.variant not in self._variants and len(self._variants) < _MOST_VARIANTS:
-                self._variants[case.variant] = Curve()
-            for curve in (self.curve, self._variants.get(case.variant)):
+            is_new = case.switches and case.switches not in self._by_switches
+            if is_new and len(self._by_switches) < _MOST_SWITCH_SETTINGS:
+                self._by_switches[case.switches] = Curve()
+            for curve in (self.curve, self._by_switches.get(case.switches)):
                 if curve is not None:
                     # An anchor resists outliers by itself, once there is one.
                     seconds = timing if timing and curve.anchor_in(case.cell) else series.seconds

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from dselect.core.selection import Candidate
 from dselect.timing.case import Case
+from dselect.timing.decision import Decision
 from dselect.timing.family import Family
-from dselect.timing.model import Call
 
 # Prices come from the kinds of call that took most of the time among the recent ones.
 RECENT_CALLS = 512
@@ -35,8 +35,8 @@ class Affinity:
         self._recent: deque[tuple[_Kind, float]] = deque(maxlen=RECENT_CALLS)
         self._calls_to_pricing = FIRST_PRICING_CALLS
 
-    def count(self, call: Call, eligible: tuple[Candidate, ...]) -> None:
-        self._recent.append(((call.family, call.case, eligible), call.planned_seconds))
+    def count(self, decision: Decision, eligible: tuple[Candidate, ...], seconds: float) -> None:
+        self._recent.append(((decision.family, decision.case, eligible), seconds))
         self._calls_to_pricing -= 1
         if self._calls_to_pricing <= 0:
             self._calls_to_pricing = min(len(self._recent), CALLS_PER_PRICING)
@@ -60,8 +60,8 @@ class Affinity:
         for row, kind in zip(times, heaviest, strict=True):
             family, case, eligible = kind
             for each in eligible:
-                _, seconds, _ = family.profiles[each.index].predict(case)
-                row[each.silicon] = min(row[each.silicon], seconds * counts[kind])
+                for profile in family.profiles[each.index].values():
+                    row[each.silicon] = min(row[each.silicon], profile.expected_seconds(case) * counts[kind])
                 workers[each.silicon] = each.concurrency
         prices = balancing_log_prices(np.array(times) / workers) - np.log(workers)
         self.log_prices = [float(prices[each.silicon]) for each in self._candidates]

@@ -1,93 +1,113 @@
-"""How long each resource needs for the work that it already has."""
+"""How long one resource needs for the work that it already has."""
 
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from dselect.core.selection import Candidate
-from dselect.timing.model import Call
+from dselect.core.selection import Request
+from dselect.timing.case import Case
+from dselect.timing.forecast import Forecast
 
-# Shorter silences are ignored: between the reports of a simulation, they are only the time that it computes.
-_NOTICEABLE_SILENCE_SECONDS = 0.01
 # Bounds the cost of replanning a queue that nested submits have made very long.
 _MOST_REPLANNED = 256
 
 
-class ReportClock:
-    """Time as the reports tell it: when a task ends, it is at least its start plus its run time.
+@dataclass(slots=True, eq=False)
+class Booking:
+    """One call's place in a backlog."""
 
-    A back end's clock need not match the times that it reports, so it only serves to notice silence.
-    """
+    request: Request
+    case: Case
+    forecast: Forecast
+    planned_seconds: float
+    started_at: float
+    priority: float
 
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.seconds = 0.0
-        self._now = now
-        self._looked_at = now()
+    def replan(self) -> float:
+        """Plan with the latest prediction. Returns the time that this adds."""
+        seconds = self.forecast.profile.expected_seconds(self.case) + self.forecast.transfer_seconds
+        added = seconds - self.planned_seconds if seconds < math.inf else 0.0
+        self.planned_seconds += added
+        return added
 
-    def read(self) -> float:
-        now = self._now()
-        if now - self._looked_at > _NOTICEABLE_SILENCE_SECONDS:
-            self.seconds += now - self._looked_at
-            self._looked_at = now
-        return self.seconds
 
-    def hear_of(self, seconds: float) -> None:
-        if seconds > self.seconds:
-            self.seconds = seconds
-            self._looked_at = self._now()
+class _Queue(OrderedDict[Booking, None]):
+    seconds = 0.0
 
 
 class Backlog:
-    """One resource's calls in flight, taken to start in order as its workers become free."""
+    """Calls in flight, taken to start by priority and then in order, as workers become free."""
 
-    def __init__(self, candidate: Candidate) -> None:
-        self._workers = candidate.concurrency
-        self._running: list[Call] = []
-        self._queued: OrderedDict[Call, None] = OrderedDict()
-        self._queued_seconds = 0.0
+    def __init__(self, workers: int) -> None:
+        self.running: list[Booking] = []
+        self.queues: dict[float, _Queue] = {}  # By priority; none is empty.
+        self._workers = workers
 
-    def add(self, call: Call, now: float) -> None:
-        call.started_at = now
-        if len(self._running) < self._workers:
-            self._running.append(call)
-        else:
-            self._queued[call] = None
-            self._queued_seconds += call.planned_seconds
+    @property
+    def queued_seconds(self) -> float:
+        return sum([queue.seconds for queue in self.queues.values()])
 
-    def remove(self, call: Call, now: float) -> None:
-        if call in self._queued:
-            del self._queued[call]
-        else:
-            self._running.remove(call)
-            if not self._queued:
-                return
-            call, _ = self._queued.popitem(last=False)
-            call.started_at = now
-            self._running.append(call)
-        self._queued_seconds = max(self._queued_seconds - call.planned_seconds, 0.0) if self._queued else 0.0
+    def add(self, booking: Booking) -> None:
+        if len(self.running) < self._workers:
+            self.running.append(booking)
+            return
+        queue = self.queues.get(booking.priority)
+        if queue is None:
+            queue = self.queues[booking.priority] = _Queue()
+        queue[booking] = None
+        queue.seconds += booking.planned_seconds
 
-    def replan(self, plan: Callable[[Call], float]) -> None:
-        for call in self._running:
-            call.planned_seconds = plan(call)
-        for call in itertools.islice(self._queued, _MOST_REPLANNED):
-            seconds = plan(call)
-            self._queued_seconds += seconds - call.planned_seconds
-            call.planned_seconds = seconds
+    def remove(self, booking: Booking, now: float, *, has_run: bool) -> None:
+        if booking in self.queues.get(booking.priority, ()):
+            self._unqueue(booking)
+            if has_run:  # It overtook one that was taken to be running.
+                self.running[-1].started_at = now
+            return
+        self.running.remove(booking)
+        if self.queues:
+            booking = next(iter(self.queues[max(self.queues)]))
+            self._unqueue(booking)
+            booking.started_at = now
+            self.running.append(booking)
 
-    def outlook(self, now: float, grace_seconds: float, *, alone: bool = False) -> tuple[float, float]:
+    def replan(self) -> None:
+        for booking in self.running:
+            booking.replan()
+        for queue in self.queues.values():
+            queue.seconds += sum(map(Booking.replan, itertools.islice(queue, _MOST_REPLANNED)))
+
+    def count_ahead(self, priority: float) -> int:
+        """How many calls one of this priority would start after."""
+        return len(self.running) + sum(
+            [len(queue) for each, queue in self.queues.items() if each >= priority]
+        )
+
+    def outlook(
+        self, now: float, grace_seconds: float, priority: float = -math.inf, *, alone: bool = False
+    ) -> tuple[float, float]:
         """How long until a worker is free (with `alone`, all of them), and by what factor it is running late.
 
         A task that is overdue is taken to need as long again as it has overrun, and what follows it to be
         as slow, so a stalled resource soon looks worse than any other. Overruns within the grace are noise.
         """
-        if len(self._running) < (1 if alone else self._workers):
+        if len(self.running) < (1 if alone else self._workers):
             return 0.0, 1.0
         remaining, lateness = [], math.inf
-        for call in self._running:
-            elapsed, planned = now - call.started_at, call.planned_seconds
+        for booking in self.running:
+            elapsed, planned = now - booking.started_at, booking.planned_seconds
             remaining.append(abs(planned - elapsed))
             lateness = min(lateness, elapsed / (planned + grace_seconds))
         lateness = max(lateness, 1.0)
         wait = max(remaining) if alone else min(remaining)
-        return wait + lateness * self._queued_seconds / self._workers, lateness
+        for each, queue in self.queues.items():
+            if each >= priority:
+                wait += lateness * queue.seconds / self._workers
+        return wait, lateness
+
+    def _unqueue(self, booking: Booking) -> None:
+        queue = self.queues[booking.priority]
+        del queue[booking]
+        queue.seconds = max(queue.seconds - booking.planned_seconds, 0.0)
+        if not queue:
+            del self.queues[booking.priority]

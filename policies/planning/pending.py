@@ -1,0 +1,109 @@
+"""The enqueued tasks that have no place yet, with their ranks kept up to date at a flat cost per task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dselect.core.graph import Graph
+from dselect.core.selection import Candidate, Request
+from dselect.policies.planning.estimates import Estimate, Estimator
+from dselect.policies.planning.ranking import Rank, rank
+from dselect.policies.planning.schedule import workers
+from dselect.timing.model import Model
+
+# Ranking visits every pending task. Each task pays for this many visits when it comes and when it goes,
+_VISITS_PER_TASK = 2
+# and a graph of this size can always be ranked.
+_FREE_VISITS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A ready task, once a plan has looked at it."""
+
+    request: Request
+    rank: Rank | None
+    estimate: Estimate
+    times_passed: int = 0  # By a resource that took a later task, which suited it better.
+
+    @property
+    def tail_seconds(self) -> float:
+        return self.rank.tail_seconds if self.rank else 0.0
+
+
+class Pending:
+    """Work is counted in seconds of the whole machine."""
+
+    def __init__(self, model: Model, estimator: Estimator, candidates: Sequence[Candidate]) -> None:
+        self._model, self._estimator = model, estimator
+        self._candidates = tuple(candidates)
+        self._ranks: dict[Request, Rank] = {}
+        self._nodes: dict[Request, Node] = {}
+        self._credit = self._ranked_count = 0
+        self._ranked_surprises = -1
+        self._ranked_seconds = self._placed_seconds = 0.0
+        self._lowest_priority: float = 0
+
+    def add(self, request: Request, graph: Graph) -> None:
+        if len(graph) == 1:
+            self._credit = self._ranked_count = 0
+            self._ranked_seconds = self._placed_seconds = 0.0
+            self._lowest_priority = request.priority
+        self._credit += _VISITS_PER_TASK
+        self._lowest_priority = min(self._lowest_priority, request.priority)
+        if self._ranks and (inputs := request.inputs):  # Until it is ranked, it follows on from them.
+            graph.set_rank(request, min([each.rank for each in inputs]))
+
+    def remove(self, request: Request) -> Rank | None:
+        self._credit += _VISITS_PER_TASK
+        self._nodes.pop(request, None)
+        if rank := self._ranks.pop(request, None):
+            self._placed_seconds += rank.work_seconds
+        return rank
+
+    def node(self, request: Request) -> Node:
+        node = self._nodes.get(request)
+        if node is None:
+            node = self._nodes[request] = Node(request, self._ranks.get(request), self._estimate(request))
+        elif node.estimate.version != self._estimator.version:
+            node.estimate = self._estimate(request)
+        return node
+
+    def work_seconds(self, graph: Graph, usual_seconds: float) -> float:
+        """How long all of it will take, at `usual_seconds` a task if none has been ranked."""
+        if self._ranked_count:
+            usual_seconds = self._ranked_seconds / self._ranked_count
+        return self._ranked_seconds - self._placed_seconds + (len(graph) - len(self._ranks)) * usual_seconds
+
+    def due_seconds(self, node: Node, graph: Graph) -> float:
+        """How long the machine has other things to do, before anything needs this task's result."""
+        if node.rank is not None and node.rank.due_seconds is not None:
+            return node.rank.due_seconds - self._placed_seconds
+        if self.is_urgent(node.rank or node.request) or (node.rank is None and node.request.dependents):
+            return 0.0
+        return self.work_seconds(graph, 0.0)
+
+    def is_urgent(self, task: Rank | Request) -> bool:
+        return task.priority > self._lowest_priority
+
+    def refresh(self, graph: Graph, *, is_growing: bool) -> None:
+        """Rank again if that is due and paid for. While tasks arrive, more are likely on their way."""
+        count = len(graph)
+        if not count or (count == len(self._ranks) and self._ranked_surprises == self._estimator.surprises):
+            return
+        if count < 2 * self._ranked_count if is_growing else count > self._credit + _FREE_VISITS:
+            return
+        if not is_growing:
+            self._credit = max(self._credit - count, 0)
+        self._ranks = ranks = rank(graph.unplaced(), self._estimate, sum(map(workers, self._candidates)))
+        for position, request in enumerate(ranks):
+            graph.set_rank(request, count - position)
+        for request, node in self._nodes.items():
+            node.rank = ranks.get(request)
+        self._ranked_count, self._ranked_surprises = count, self._estimator.surprises
+        self._ranked_seconds, self._placed_seconds = sum([each.work_seconds for each in ranks.values()]), 0.0
+        self._lowest_priority = min([each.priority for each in ranks.values()])
+
+    def _estimate(self, request: Request) -> Estimate:
+        if request.is_ready:
+            return self._estimator.estimate(self._model.look_up(request), request, request.eligible)
+        return self._estimator.estimate(self._model.look_up(request), request, self._candidates)

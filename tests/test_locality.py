@@ -1,0 +1,89 @@
+"""The learning policies count the moves that a placement needs, and share timings among twins."""
+
+import itertools
+
+import numpy as np
+import pytest
+from simulated import PLAIN, Rig
+
+import dselect as ds
+from dselect.testing import SimulatedDevice, SimulatedMemory
+
+MEGABYTE = 10**6
+STEP = ds.Task("step", staged=True).extend(simulated=lambda device, array: array[:])
+
+
+@pytest.fixture(params=[ds.AutoTunePolicy, ds.EarliestFinishPolicy])
+def policy_class(request):
+    return request.param
+
+
+def array_of(megabytes):
+    return np.broadcast_to(np.uint8(0), (megabytes * MEGABYTE,))
+
+
+def gpu(name, seconds, **options):
+    """A megabyte takes 10 ms to get there."""
+    return SimulatedDevice(name, seconds, memory=SimulatedMemory(100 * MEGABYTE), **options)
+
+
+def cpu_and_gpu():
+    return [SimulatedDevice("cpu", 0.02), gpu("gpu", 0.002)]
+
+
+def test_a_task_runs_where_its_array_lies_unless_a_move_pays(policy_class):
+    with Rig(policy_class, cpu_and_gpu()) as rig:
+        for megabytes in 1, 10:
+            rig.repeat(8, STEP, array_of(megabytes))
+        assert [rig.run(STEP, array_of(megabytes)) for megabytes in (1, 10)] == ["gpu", "cpu"]
+        there = rig.policy.enqueue(STEP.options(on="gpu"), array_of(10))
+        rig.simulator.drain()
+        assert rig.run(STEP, there.result()) == "gpu"
+
+
+def test_link_speeds_are_stored_and_serve_every_task(policy_class, tmp_path):
+    other = ds.Task("other", staged=True).extend(simulated=lambda device, array: None)
+    with Rig(policy_class, cpu_and_gpu(), store=tmp_path / "store") as rig:
+        rig.repeat(8, STEP, array_of(10))
+    with Rig(policy_class, cpu_and_gpu(), store=tmp_path / "store") as rig:
+        transfers = [each.transfer_seconds for each in rig.policy.forecast(other, array_of(20))]
+    assert transfers == pytest.approx([0, 0.2], rel=0.01)
+
+
+def test_short_chains_stay_where_they_begin():
+    with Rig(ds.EarliestFinishPolicy, [gpu("fast", 0.004), gpu("slow", 0.008)]) as rig:
+        chains = [[rig.policy.enqueue(STEP, array_of(1))] for _ in range(60)]
+        for chain in chains * 7:
+            chain.append(rig.policy.enqueue(STEP, chain[-1]))
+    assert sum(a.resource is not b.resource for chain in chains for a, b in itertools.pairwise(chain)) < 20
+    assert rig.seconds < 1.15 * 480 / (250 + 125)
+
+
+def test_a_long_chain_pays_for_a_move_that_no_single_step_would():
+    with Rig(ds.EarliestFinishPolicy, cpu_and_gpu()) as rig:
+        rig.repeat(8, STEP, array_of(10))
+        start, value = rig.seconds, array_of(10)
+        for _ in range(100):
+            value = rig.policy.enqueue(STEP, value)
+    assert rig.seconds - start < 0.4
+
+
+def test_arguments_travel_while_the_device_computes():
+    with Rig(ds.EarliestFinishPolicy, [gpu("gpu", 0.01)]) as rig:
+        rig.enqueue(STEP, [array_of(1) for _ in range(100)])
+        assert rig.seconds < 1.1
+
+
+def test_slow_twins_are_not_each_tried(policy_class):
+    slow = [SimulatedDevice(f"cpu{index}", 0.1, identity="cpu") for index in range(12)]
+    with Rig(policy_class, [*slow, SimulatedDevice("gpu", 0.001)]) as rig:
+        assert rig.repeat(30).count("gpu") >= 26
+        assert all(each.is_timed for each in rig.policy.forecast(PLAIN))
+
+
+def test_twins_that_differ_are_found_out(policy_class):
+    twins = [
+        SimulatedDevice(f"t{index}", each, identity="t") for index, each in enumerate([0.02, 0.1, 0.015])
+    ]
+    with Rig(policy_class, twins) as rig:
+        assert rig.repeat(20)[8:] == ["t2"] * 12

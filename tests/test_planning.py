@@ -1,0 +1,212 @@
+"""Enqueued tasks under earliest finish, and tasks that move, on a virtual clock."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulated import PLAIN, SIZED, Rig, devices, simulated_task
+
+import dselect as ds
+from dselect.testing import SimulatedDevice
+
+
+def rig_of(devices, **options):
+    return Rig(ds.EarliestFinishPolicy, devices, **options)
+
+
+def chain(rig, task, length, *args):
+    steps = [rig.policy.enqueue(task, *args)]
+    while len(steps) < length:
+        steps.append(rig.policy.enqueue(task.options(after=steps[-1:]), *args))
+    return steps
+
+
+def test_a_task_has_no_place_until_a_resource_is_about_to_be_idle():
+    with rig_of(devices(a=1.0, b=1.0)) as rig:
+        submissions = [rig.policy.enqueue(PLAIN) for _ in range(10)]
+        assert sum(each.resource is not None for each in submissions) == 2
+
+
+def test_each_device_picks_what_it_is_good_at():
+    times = {"a": {"x": 0.010, "y": 0.013}, "b": {"x": 0.013, "y": 0.010}}
+    with rig_of([SimulatedDevice(name, each.get) for name, each in times.items()]) as rig:
+        rig.enqueue(PLAIN, ["x", "y"] * 200)
+        assert rig.seconds < 1.03 * 200 * 0.010
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_very_slow_device_takes_only_what_it_can_finish_in_time(seed):
+    rng = random.Random(seed)
+    sizes = [1, 1, 1] + [round(10 ** rng.uniform(0, 3)) for _ in range(150)]
+    three = devices(a=lambda size: size * 1e-4, b=lambda size: size * 2e-4, slow=lambda size: size * 2e-3)
+    with rig_of(three) as rig:
+        assert rig.enqueue(SIZED, sizes)["slow"] > 3
+        assert rig.seconds < 1.05 * sum(sizes) * 1e-4 / 1.55
+
+
+def test_the_longest_path_starts_first():
+    with rig_of(devices(a=1.0, b=1.0), noise=0) as rig:
+        for _ in range(20):
+            rig.policy.enqueue(PLAIN)
+        chain(rig, PLAIN, 18)
+    assert rig.seconds <= 20
+
+
+def test_a_chain_stays_off_the_slow_device_that_helps_with_the_rest():
+    with rig_of(devices(slow=0.05, fast=0.01, other=0.01)) as rig:
+        rig.repeat(6)
+        steps = chain(rig, PLAIN, 50)
+        assert rig.enqueue(PLAIN, [0] * 60)["slow"] >= 8
+    assert Counter(each.resource_name for each in steps)["slow"] <= 1
+
+
+def test_a_chain_finds_the_device_that_suits_its_task():
+    unusual = simulated_task("unusual")
+    with rig_of(devices(cpu={"x": 0.1, "y": 0.01}.get, gpu={"x": 0.02, "y": 0.05}.get)) as rig:
+        rig.enqueue(PLAIN, "x" * 30)
+        steps = chain(rig, unusual, 600, "y")
+    assert Counter(each.resource_name for each in steps)["cpu"] > 550
+
+
+def test_priority_goes_before_rank_and_reaches_the_inputs():
+    with rig_of(devices(only=1.0), noise=0) as rig:
+        for _ in range(5):
+            chain(rig, PLAIN, 10)
+        urgent = rig.policy.enqueue(PLAIN.options(priority=1, after=[rig.policy.enqueue(PLAIN)]))
+        rig.simulator.advance(3.5)
+        assert urgent.done()
+
+
+def test_an_urgent_caller_is_not_refused_for_a_long_queue():
+    with rig_of(devices(a=1.0, b=1.0), noise=0) as rig:
+        for _ in range(100):
+            rig.simulator.place(rig.policy, PLAIN)
+        assert rig.policy.try_submit(PLAIN) is None or rig.policy.try_submit(PLAIN) is None
+        urgent = rig.policy.try_submit(PLAIN.options(priority=1))
+        rig.simulator.advance(2)
+        assert urgent.done()
+
+
+def test_enqueued_tasks_take_their_turn_among_callers():
+    with rig_of(devices(a=1.0, b=1.0)) as rig:
+        for count in range(200):
+            rig.simulator.place(rig.policy, PLAIN)
+            if count == 50:
+                enqueued = rig.policy.enqueue(PLAIN)
+        assert enqueued.done()
+
+
+def test_tasks_for_an_idle_device_are_found_behind_any_number_of_others():
+    with rig_of(devices(a=1.0, b=1.0), noise=0) as rig:
+        for name in "ab":
+            for _ in range(400):
+                rig.policy.enqueue(PLAIN.options(on=name))
+    assert rig.seconds < 402
+
+
+@pytest.mark.parametrize("is_by_layer", [False, True])
+def test_chains_are_finished_before_many_more_are_opened(is_by_layer):
+    alive = []
+
+    def step(device, level, *inputs):
+        alive.append((alive[-1] if alive else 0) + (level < 2) - len(inputs))
+
+    task = ds.Task("step").extend(simulated=step)
+    calls = [(level, number) for number in range(300) for level in range(3)]
+    with rig_of(devices(a=1.0, b=3.0)) as rig:
+        last = {}
+        for level, number in sorted(calls) if is_by_layer else calls:
+            last[number] = rig.policy.enqueue(task, level, *[last.get(number)][:level])
+    assert max(alive) <= 32
+
+
+def test_resources_on_one_processor_take_turns():
+    shared = [
+        SimulatedDevice(name, each, silicon="cpu") for name, each in {"slow": 0.03, "fast": 0.01}.items()
+    ]
+    with rig_of(shared) as rig:
+        assert rig.enqueue(PLAIN, [0] * 200)["fast"] > 190
+        assert rig.seconds < 1.1 * 2
+
+
+def test_work_goes_on_beside_a_resting_device():
+    def lost(*args):
+        raise ds.DeviceError("lost")
+
+    with rig_of(devices(fast=0.001, slow=0.01)) as rig:
+        rig.repeat(6)
+        rig.devices["fast"].seconds = lost
+        assert rig.enqueue(PLAIN, [0] * 100)["slow"] > 90
+        assert rig.seconds < 1.1
+
+
+@pytest.mark.parametrize("way", ["place", "enqueue"])
+def test_tasks_leave_a_stalled_device_although_nothing_else_happens(way):
+    with rig_of(devices(fast=0.01, slow=1.0)) as rig:
+        rig.repeat(8)
+        rig.devices["fast"].seconds = math.inf
+        submit = rig.policy.enqueue if way == "enqueue" else rig.policy.try_submit
+        submissions = [submit(PLAIN) for _ in range(3)]
+        rig.simulator.advance(10)
+        assert [each.done() for each in submissions] == [False, True, True]
+    submissions[0].exception()
+
+
+def test_a_queue_leaves_a_device_that_slows_and_says_why():
+    with rig_of(devices(a=1.0, b=lambda: 50.0 if rig.seconds > 90 else 1.0)) as rig:
+        submissions = [rig.simulator.place(rig.policy, PLAIN) for _ in range(200)]
+    assert rig.seconds < 145
+    assert sum(each.submitted for each in rig.policy.stats().values()) == 200
+    assert any("'b' is running late, and would have finished it in" in each.explain() for each in submissions)
+
+
+@pytest.mark.parametrize("warm_up_calls", [0, 10])
+def test_a_burst_from_a_callback_is_shared_by_speed(warm_up_calls):
+    with rig_of(devices(quick=1.0, slow=20.0)) as rig:
+        rig.repeat(warm_up_calls)
+        start = rig.seconds
+        rig.policy.try_submit(PLAIN).add_done_callback(
+            lambda _: [rig.policy.submit(PLAIN) for _ in range(300)]
+        )
+    assert rig.seconds - start < 1.07 * 301 / 1.05
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(0, 2**32))
+def test_every_task_of_any_graph_ends_once_and_after_its_inputs(seed):
+    rng, ran = random.Random(seed), []
+
+    def erratic(seconds):
+        return lambda *args: seconds * rng.choice([0, 1, 1, 1, 30])
+
+    machine = [
+        SimulatedDevice(
+            f"d{index}",
+            erratic(10 ** rng.uniform(-3, 1)),
+            concurrency=rng.choice([1, 1, 3]),
+            silicon=rng.choice([None, None, "shared"]),
+            identity=rng.choice("ab"),
+        )
+        for index in range(rng.randint(1, 4))
+    ]
+    tasks = [
+        ds.Task(name, work=work).extend(simulated=lambda device, number: ran.append(number))
+        for name, work in {"plain": None, "sized": abs}.items()
+    ]
+    submissions, inputs = [], []
+    with rig_of(machine, capacity=rng.choice([None, 1, 2])) as rig:
+        for number in range(rng.randint(1, 60)):
+            inputs.append(rng.sample(range(number), min(number, rng.randint(0, 2))))
+            task = rng.choice(tasks).options(
+                after=[submissions[each] for each in inputs[-1]],
+                priority=rng.choice([0, 0, 0, 1, -1]),
+                on=rng.choice([None, None, rng.choice(machine).name]),
+            )
+            placed = rig.policy.try_submit(task, number) if rng.random() < 0.25 else None
+            submissions.append(placed or rig.policy.enqueue(task, number))
+            rng.choice([rig.simulator.step, rng.choice(submissions).cancel, *[int] * 8])()
+    assert sorted(ran) == [number for number, each in enumerate(submissions) if not each.cancelled()]
+    assert all(ran.index(each) < ran.index(number) for number in ran for each in inputs[number])
