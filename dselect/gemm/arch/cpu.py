@@ -59,6 +59,7 @@ TRANSPOSED_STORE_CYCLES = 1.5  # For each element.
 LAUNCH_CYCLES = 60_000  # Of a second kernel.
 ROW_START_BYTES = 1024  # Where only a part of each row of b is read, it costs as if it were this much longer.
 AXPY_CYCLES = 0.75  # For each vector of b and row of a.
+PREPACKED_READING_FACTOR = 0.75  # One run of addresses is the quickest to read.
 STREAM_READING_FACTOR = 2  # Its rows are too many for the processor's own prefetcher.
 STREAM_FACTOR, DOT_FACTOR = 1.08, 1.6  # Vectors that are read in place straddle cache lines.
 # A tile other than the general one is another build, which takes a second. It must be clearly better.
@@ -116,6 +117,10 @@ def _multiplies_pairs(desc: GemmDesc, form: str) -> bool:
 def _packs_a(desc: GemmDesc, shape: _Shape, form: str) -> bool:
     widens = shape.a_bytes == 2 and form != "cpu_dot" and not _multiplies_pairs(desc, form)
     return form != "cpu_axpy" and (shape.a_transposed or widens)
+
+
+def _is_prepacked(desc: GemmDesc, shape: _Shape, form: str) -> bool:
+    return form == "cpu" and desc.b_resident and not shape.transposed
 
 
 def _packed_bytes(desc: GemmDesc, shape: _Shape) -> int:
@@ -199,6 +204,10 @@ def _suitable_tiles(desc: GemmDesc, shape: _Shape) -> Iterator[_Tile]:
 def _partitions(desc: GemmDesc, shape: _Shape, tile: _Tile) -> Iterator[_Parts]:
     """Ways to give each core one unit, or four: by columns, along k, by rows, or by rows and columns."""
     cores, (m, n, k) = desc.hardware.compute_units, shape[:3]
+    tiles = ceil_div(n, tile.n * (1 + desc.gated))
+    if _is_prepacked(desc, shape, tile.form) and m * k <= _cached_reals(desc) and tiles >= 8 * cores:
+        yield _Parts(n=tiles)  # All of a stays in cache, and b is read in the order in which it lies.
+        return
     least = cores // math.gcd(cores, desc.batch) if desc.batch < 8 * cores else 1
     if least == 1:
         yield _Parts()
@@ -291,7 +300,8 @@ def _layout(desc: GemmDesc, shape: _Shape, tile: _Tile, parts: _Parts) -> Layout
 
 def whole_row_layout(desc: GemmDesc, cores: int, has_prologue: bool, reduces: bool) -> Layout | None:
     """Units of whole rows, which a prologue or a reduction needs. None if they would be too short to pay."""
-    tile, roomy = _best_packed_tile(desc), _shape(desc, False)._replace(m=AMPLE_ROWS)
+    tile = _best_packed_tile(desc) if desc.b_resident else _packed_tiles(desc)[0]
+    roomy = _shape(desc, False)._replace(m=AMPLE_ROWS)
     block_k = _block_k(desc, roomy, tile, _Parts())
     panel_n = _even(desc.n, _panel_elements(desc, roomy) // block_k, tile.n)
 
@@ -384,10 +394,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     depth = ceil_div(shape.k, layout.split_k)
     item_bytes, cores = desc.dtype.itemsize, desc.hardware.compute_units
     crowding = max(1, cores / FULL_SPEED_CORES)
-    packs_a, is_prepacked = (
-        _packs_a(desc, shape, form),
-        form == "cpu" and desc.b_resident and not shape.transposed,
-    )
+    packs_a = _packs_a(desc, shape, form)
 
     def packing_cycles(elements: int, element_bytes: int, turned: bool) -> float:
         per_element = (element_bytes + desc.accumulator_bytes / 2) / PACKING_BYTES_PER_CYCLE * crowding
@@ -405,8 +412,8 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
         read_bytes *= STREAM_READING_FACTOR
     elif form != "cpu_axpy":
         a_bytes = rows * depth * shape.a_bytes * ceil_div(columns, layout.panel_n)
-        if is_prepacked:
-            read_bytes = columns * depth * _packed_bytes(desc, shape)
+        if _is_prepacked(desc, shape, form):
+            read_bytes = columns * depth * _packed_bytes(desc, shape) * PREPACKED_READING_FACTOR
         elif form == "cpu" and not shape.b_transposed:  # It is prefetched, and packed from the cache.
             packing += packing_cycles(columns * depth, shape.b_bytes, turned=False) / 2
         else:

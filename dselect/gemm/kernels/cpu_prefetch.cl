@@ -36,7 +36,8 @@ INLINE Prefetch plan_prefetch(const Plan *plan, const Operands *operands, const 
 #if !STREAM && !DOT
     const Piece next = piece_after(plan, unit, piece);
     const Strides b = plan->b;
-    if (b.column != 1)
+    // One strip reads a packed b from end to end, and the core's own prefetcher then does better alone.
+    if (b.column != 1 || (plan->b_tile && plan->m <= TILE_M))
         return prefetch;
     Panel panel = {0, b.row, TILE_N, plan->n};
     prefetch.start.first =
