@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from dselect.core import dependencies
+from dselect.core import arrivals, dependencies
 from dselect.core.callers import Caller
 from dselect.core.errors import SubmitTimeoutError
 from dselect.core.interrupts import shielded
@@ -32,13 +32,13 @@ class Admission:
         """Set once the latest launcher from a coroutine has begun."""
 
     def record(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Record, list[Any]]:
-        """The call's record, and its inputs, unless all have succeeded and it is prepared."""
+        """The call's record, and those of its inputs that have not succeeded. Without any, it is prepared."""
         self._scheduler.check_open()
         record = Record(self._scheduler, task, args, kwargs)
         if inputs := dependencies.inputs_of(record):
             record.waited_for = tuple([each._order for each in inputs])
             record.submission._history.append(dependencies.WaitedFor([each._name for each in inputs]))
-            if not all(map(dependencies.has_succeeded, inputs)):
+            if inputs := [each for each in inputs if not dependencies.has_succeeded(each)]:
                 self._scheduler.resources.screen(record, has_inputs=False)
                 return record, inputs
             dependencies.take_results(record)
@@ -48,9 +48,9 @@ class Admission:
     def enqueue(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any]:
         submission = record.submission
         try:
-            self._scheduler.enqueue(record, inputs)
+            arrivals.enqueue(self._scheduler, record, inputs)
         except BaseException:
-            self._scheduler.leave(record)
+            arrivals.leave(self._scheduler, record)
             raise
         return submission
 
@@ -63,13 +63,13 @@ class Admission:
             return None
         submission = record.submission
         try:
-            if not self._scheduler.try_place(record, False):
+            if not arrivals.try_place(self._scheduler, record, False):
                 record.drop()
                 return None
             if record.is_launcher:
                 self._launch(record)
         except BaseException:
-            self._scheduler.leave(record)
+            arrivals.leave(self._scheduler, record)
             raise
         return submission
 
@@ -80,12 +80,12 @@ class Admission:
             return self.enqueue(record, inputs)
         submission = record.submission
         try:
-            if not self._scheduler.try_place(record, runs_here):
+            if not arrivals.try_place(self._scheduler, record, runs_here):
                 self._wait(record)
             if record.is_launcher:
                 self._launch(record)
         except BaseException:
-            self._scheduler.leave(record)
+            arrivals.leave(self._scheduler, record)
             raise
         return submission
 
@@ -94,27 +94,27 @@ class Admission:
             return self.enqueue(record, inputs)
         submission = record.submission
         try:
-            if record.is_launcher or not self._scheduler.try_place(record, False):
+            if record.is_launcher or not arrivals.try_place(self._scheduler, record, False):
                 await self._wait_async(record)
         except BaseException:
-            self._scheduler.leave(record)
+            arrivals.leave(self._scheduler, record)
             raise
         return submission
 
     def _wait(self, record: Record) -> None:
         deadline, wakeup = self._deadline(), ThreadWakeup()
         caller = Caller(wakeup, is_coroutine=False)
-        self._scheduler.join(record, caller)
-        while not self._scheduler.collect(record, caller, True):
+        arrivals.join(self._scheduler, record, caller)
+        while not arrivals.collect(self._scheduler, record, caller):
             if (left := self._seconds_left(record, deadline)) != 0:
                 wakeup.sleep(left)
 
     async def _wait_async(self, record: Record) -> None:
         deadline, wakeup = self._deadline(), loop_wakeup()
         caller = Caller(wakeup, is_coroutine=True)
-        self._scheduler.join(record, caller)
+        arrivals.join(self._scheduler, record, caller)
         while True:
-            if not self._scheduler.collect(record, caller, True):
+            if not arrivals.collect(self._scheduler, record, caller):
                 if (left := self._seconds_left(record, deadline)) != 0:
                     await wakeup.sleep(left)
             elif not record.is_launcher or await self._launch_off_loop(record, caller):
@@ -131,7 +131,7 @@ class Admission:
                 f"no resource took task {record.name!r} within {self._timeout_seconds:g} s, so it has not "
                 "run: raise submit_timeout or capacity, or submit less"
             )
-            self._scheduler.time_out(record, SubmitTimeoutError(message))
+            arrivals.time_out(self._scheduler, record, SubmitTimeoutError(message))
         return left
 
     def _launch(self, record: Record) -> None:
@@ -160,7 +160,7 @@ class Admission:
         def launch() -> bool:
             if earlier is not None:
                 earlier.wait(LAUNCH_ORDER_SECONDS)
-            is_placed = self._scheduler.collect(record, caller, False)
+            is_placed = arrivals.collect(self._scheduler, record, caller)
             begun.set()
             if is_placed:
                 self._launch(record)

@@ -9,18 +9,18 @@ from collections.abc import Callable
 class Agenda(deque[Callable[["Agenda"], object]]):
     """Steps for one thread. A step adds what follows from it, so a chain of any length needs no recursion."""
 
-    _callbacks: deque[Callable[[Agenda], object]] | None = None
+    callbacks: deque[Callable[[Agenda], object]] | None = None
 
     def append_last(self, step: Callable[[Agenda], object]) -> None:
         """Add a step that may block, such as a done-callback. It runs when there is nothing else left."""
-        if self._callbacks is None:
-            self._callbacks = deque()
-        self._callbacks.append(step)
+        if self.callbacks is None:
+            self.callbacks = deque()
+        self.callbacks.append(step)
 
     def run(self) -> None:
         """Take every step, even after an interrupted one: a task's end may hang on each."""
         interrupts: list[BaseException] = []
-        while steps := self or self._callbacks:
+        while steps := self or self.callbacks:
             try:
                 steps.popleft()(self)
             except BaseException as interrupt:

@@ -39,7 +39,7 @@ class AttemptOwner(Protocol):
 
 class Attempt(Job):
     __slots__ = (
-        "_inline", "_interrupt", "_owner", "_ran_on", "candidate", "has_arrays", "is_abandoned",
+        "_interrupt", "_owner", "_ran_on", "candidate", "has_arrays", "inline", "is_abandoned",
         "is_bringing", "is_claimed", "record",
     )  # fmt: skip
 
@@ -56,7 +56,8 @@ class Attempt(Job):
         self.is_bringing = not self.has_arrays
         """Whether a thread is asking for them now. Until it has, the task cannot go elsewhere."""
         self._interrupt: BaseException | None = None
-        self._inline: tuple[int, Agenda] | None = None
+        self.inline: tuple[int, Agenda] | None = None
+        """The thread that is inside the back end's `submit` with it, and that one's agenda."""
         self._ran_on = 0
         self.bind(record)
 
@@ -92,11 +93,11 @@ class Attempt(Job):
         if not self.has_arrays and not self._bring():
             return
         # If the back end ends it on the spot, what follows joins this agenda instead of deepening the stack.
-        self._inline = threading.get_ident(), agenda
+        self.inline = threading.get_ident(), agenda
         try:
             next(self._submit())
         finally:
-            self._inline = None
+            self.inline = None
 
     def launch(self) -> None:
         """Call a launcher on its caller's thread. Whatever happens, the job will end."""
@@ -104,10 +105,6 @@ class Attempt(Job):
             next(self._submit())
         if self._interrupt is not None:
             raise self._interrupt
-
-    def agenda_here(self) -> Agenda | None:
-        inline = self._inline
-        return inline[1] if inline is not None and inline[0] == threading.get_ident() else None
 
     def _bring(self) -> bool:
         arrays, record = self.arrays, getattr(self, "record", None)

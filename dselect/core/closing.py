@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from dselect.core import dependencies, lifecycle
+from dselect.core import arrivals, dependencies, lifecycle
 from dselect.core.context import local
 from dselect.core.interrupts import shielded
 from dselect.core.lifecycle import Phase
@@ -51,7 +51,7 @@ class Closer:
 
     def close(self) -> None:
         scheduler = self._scheduler
-        if not scheduler.turn_callers_away():
+        if not arrivals.stop_accepting(scheduler):
             return
         if scheduler.inherited_ticket():  # Its own work can neither wait for itself nor join its own thread.
             self._close_later()
@@ -62,7 +62,7 @@ class Closer:
     async def aclose(self) -> None:
         import anyio.to_thread
 
-        if self._scheduler.turn_callers_away():
+        if arrivals.stop_accepting(self._scheduler):
             pending = list(reversed(self._scheduler.open.copy()))
             while pending:
                 if not (submission := pending.pop()).done():
@@ -71,7 +71,7 @@ class Closer:
 
     def interrupt(self) -> None:
         """Close without waiting: cancel what has not started, and leave the rest to finish."""
-        if self._scheduler.turn_callers_away():
+        if arrivals.stop_accepting(self._scheduler):
             for submission in reversed(self._scheduler.open.copy()):
                 submission.cancel()
             self._close_later()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import islice
+from typing import cast
 
 from dselect.core.agenda import Agenda
 from dselect.core.attempt import Attempt, AttemptOwner
@@ -56,12 +57,15 @@ class Handovers:
         if have_arrived:
             attempt.has_arrays = True
             attempt.bind(attempt.record)
-            self._commit(attempt)
-        attempt.record.submission._wake_waiters()
+            if not attempt.backend.claims_jobs:
+                self._commit(attempt)
+        attempt.record.submission._wake_helpers()
 
-    def claim(self, attempt: Attempt) -> None:
+    def claim(self, attempt: Attempt) -> bool:
         """The back end's queue is first in, first out, so urgent tasks take the places of those ahead."""
-        if attempt.record in self.unstarted:
+        if attempt.ended or attempt.is_claimed:
+            return False
+        if attempt.candidate.in_flight > 1 and attempt.record in self.unstarted:
             urgent = attempt.candidate.unstarted.first()[1]
             if urgent is not attempt.record and (other := self.attempts.get(urgent)) and other.has_arrays:
                 other.bind(attempt.record)
@@ -69,6 +73,7 @@ class Handovers:
                 self.attempts[other.record], self.attempts[urgent] = other, attempt
         attempt.is_claimed = True
         self._start(attempt.record, attempt.candidate)
+        return True
 
     def can_take_back(self, record: Record) -> bool:
         attempt = self.attempts.get(record)
@@ -87,8 +92,8 @@ class Handovers:
 
     def remove(self, record: Record, *, is_abandoned: bool) -> None:
         """The placement is over. If it `is_abandoned`, the back end may still hold the job, and end it."""
-        assert record.candidate is not None
-        self._unlist(record, record.candidate)
+        if record.state is PLACED:
+            self._unlist(record, cast(Candidate, record.candidate))
         if (attempt := self.attempts.pop(record, None)) is not None:
             self._end(attempt, is_abandoned)
         if record.arrays is not None:
@@ -97,7 +102,7 @@ class Handovers:
 
     def _hand_over(self, agenda: Agenda, record: Record, candidate: Candidate) -> None:
         attempt = self._attempt(record, candidate)
-        if attempt.has_arrays:
+        if attempt.has_arrays and not candidate.backend.claims_jobs:
             self._commit(attempt)
         agenda.append(attempt.start)
 
@@ -108,9 +113,8 @@ class Handovers:
 
     def _commit(self, attempt: Attempt) -> None:
         """A back end that does not say when it starts a job may start it at any time."""
-        if not attempt.backend.claims_jobs:
-            attempt.is_claimed = not attempt.candidate.can_take_back
-            self._start(attempt.record, attempt.candidate)
+        attempt.is_claimed = not attempt.candidate.can_take_back
+        self._start(attempt.record, attempt.candidate)
 
     def _start(self, record: Record, candidate: Candidate) -> None:
         if record.state is PLACED:

@@ -19,7 +19,7 @@ _main_ident = main_thread().ident
 
 def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     # Only the main thread is interrupted. Any other handler is the program's own, or an outer shield.
-    if getsignal(SIGINT) is not default_int_handler or get_ident() != _main_ident:
+    if get_ident() != _main_ident or getsignal(SIGINT) is not default_int_handler:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, _hold)
@@ -33,7 +33,7 @@ def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 def exposed(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Lift the shield, if one is up, around code of the user's that may take long."""
-    if getsignal(SIGINT) is not _hold or get_ident() != _main_ident:
+    if get_ident() != _main_ident or getsignal(SIGINT) is not _hold:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, default_int_handler)

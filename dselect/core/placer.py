@@ -1,10 +1,10 @@
-"""Offers ready tasks to the policy, and carries out its choices."""
+"""Offers one task to the policy, and carries out its choice."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError
 from operator import attrgetter
 from typing import Protocol, cast
 
@@ -16,13 +16,9 @@ from dselect.core.graph import Graph
 from dselect.core.handovers import Handovers
 from dselect.core.ledger import Ledger
 from dselect.core.placement import Placement
-from dselect.core.ready_queue import Lane, ReadyQueue
+from dselect.core.ready_queue import ReadyQueue
 from dselect.core.record import Record
 from dselect.core.selection import PLACED, READY, Candidate, Request
-
-# A refusal says nothing of the tasks behind it, but asking about them all each time would be quadratic. So
-# each ending or alarm pays for this many refusals, and the whole queue is offered once that covers it.
-REFUSALS_PER_EVENT = 32
 
 _in_flight = attrgetter("in_flight")
 
@@ -55,12 +51,9 @@ class Placer:
         self.ready = ReadyQueue()
         self.callers = Callers()
         self.graph = Graph(self.ready) if plans else None
-        self.retries: dict[Record, Candidate | None] = {}
+        self.retries: dict[Record, Candidate] = {}
         """The retries that wait for a place, and the resource whose capacity each still takes up."""
-        self.has_refused = False
-        """Whether the policy has turned down a waiting task that there was room for."""
         self.placements = 0
-        self.credit = 0.0
 
     # The queue.
 
@@ -91,9 +84,12 @@ class Placer:
 
     def offer(self, agenda: Agenda, record: Record, among: Sequence[Candidate]) -> bool | None:
         """Try once to place `record`. False if the policy refuses it, and None if there is no room."""
-        awake = self._ledger.awake(among)
-        failed_on = self.retries.get(record) if record.tried else None
-        offered = [c for c in awake if c.in_flight + c.reserved - (c is failed_on) < c.capacity]
+        awake = self._ledger.awake(among) if self._ledger.health.suspects else among
+        if self.retries:
+            failed_on = self.retries.get(record)
+            offered = [c for c in awake if c.in_flight + c.reserved - (c is failed_on) < c.capacity]
+        else:
+            offered = [c for c in awake if c.in_flight < c.capacity]
         if not offered and not record.is_nested:
             return None
         try:
@@ -108,30 +104,12 @@ class Placer:
         self._place(agenda, record, chosen, awake)
         return True
 
-    def offer_waiting(self, agenda: Agenda, *, looks_deep: bool) -> None:
-        """Offer what waits, most urgent first. Unless it `looks_deep`, a refusal ends a lane's turn."""
-        if self.callers.offers:
-            for thread in self.callers.late_threads():
-                self.pass_over(thread)
-        if looks_deep:
-            self.has_refused = False
-        if self.graph is None:
-            self._offer_lanes(agenda, self.ready.lanes(is_planned=False), looks_deep)
-            return
-        if lanes := self.ready.lanes(is_planned=False):
-            planned_priority = self.ready.highest_priority(self.ready.lanes(is_planned=True))
-            is_through = self._offer_lanes(agenda, lanes, looks_deep, down_to=planned_priority)
-        if len(self.graph) or self.graph._changes or self._handovers.unstarted:
-            self._plan(agenda, self.graph)
-        if lanes and not is_through:
-            self._offer_lanes(agenda, lanes, looks_deep)
-
     def offer_queued(self, agenda: Agenda, record: Record) -> bool | None:
-        """As `offer`, for a task whose caller is not here to see an error."""
+        """As `offer`, for a task whose caller is not here to see an error. True if it has left the queue."""
         caller = self.callers.of.get(record)
         if caller is not None and caller.is_coroutine:
             if caller.wakeup.is_abandoned():
-                self.discard(record)
+                self.turn_away(record, CancelledError())
                 return True
             if caller.thread in self.callers.away:
                 self.discard(record)
@@ -140,47 +118,12 @@ class Placer:
                 return True
         lane = self.ready.lane_of.get(record)
         try:
-            is_placed = self.offer(agenda, record, record.eligible if lane is None else lane.candidates)
+            return self.offer(agenda, record, record.eligible if lane is None else lane.candidates)
         except RuntimeError as error:
             self._reject(agenda, record, error)
             return True
-        self.has_refused |= is_placed is False and not (lane and lane.is_planned)
-        return is_placed
 
-    def _offer_lanes(
-        self, agenda: Agenda, lanes: list[Lane], looks_deep: bool, down_to: float = -math.inf
-    ) -> bool:
-        """False if it stopped at a task whose priority is below `down_to`."""
-        waiting = len(self.ready.lane_of) - len(self.graph or ())
-        if looks_deep:
-            self.credit = min(self.credit, waiting) + REFUSALS_PER_EVENT
-        passes_refusals = looks_deep and self.credit >= waiting
-        closed: set[Lane] = set()
-        for record in self.ready.in_order(lanes, closed):
-            if record.priority < down_to:
-                return False
-            lane = self.ready.lane_of[record]
-            is_placed = self.offer_queued(agenda, record)
-            if is_placed is False and passes_refusals:
-                self.credit -= 1
-            elif not is_placed and not (record.tried and record.tried[-1] in lane.candidates):
-                closed.add(lane)
-        return True
-
-    def _plan(self, agenda: Agenda, graph: Graph) -> None:
-        try:
-            for request in self._policy.plan_impl(graph):
-                record = cast(Record, request)
-                if record in self.ready.lane_of:
-                    self.offer_queued(agenda, record)
-                elif record.state is PLACED and self._handovers.can_take_back(record):
-                    self._offer_again(agenda, record)
-        except Exception:
-            log.exception("%s.plan_impl raised, so its tasks are offered in their own order", self._name)
-            self._offer_lanes(agenda, self.ready.lanes(is_planned=True), looks_deep=True)
-        graph._changes.clear()
-
-    def _offer_again(self, agenda: Agenda, record: Record) -> None:
+    def offer_again(self, agenda: Agenda, record: Record) -> None:
         """Move a placed task, if the policy would now choose another resource."""
         here = cast(Candidate, record.candidate)
         awake = self._ledger.awake(record.eligible)
@@ -224,11 +167,13 @@ class Placer:
         if record.is_enqueued and self.graph is not None:
             self.graph._unplaced.pop(record, None)
         variants = None if record.is_launcher else record.task.variants.get(candidate.kind)
-        if not variants or record.variant not in variants:
-            record.variant = next(iter(variants)) if variants else None
+        submission = record.submission
+        if not variants:
+            record.variant = None
+        elif record.variant not in variants:
+            record.variant = next(iter(variants))
         if record.tried:
             awake = self._ledger.awake(record.eligible)
-        submission = record.submission
         submission.resource, submission.resource_name = candidate.resource, candidate.name
         submission.variant = record.variant
         submission._history.append(Placement(
@@ -245,7 +190,16 @@ class Placer:
         else:
             self._accept(agenda, record)
 
-    # Tasks that have waited too long.
+    # Callers that will not, or cannot, come for their places.
+
+    def turn_away(self, record: Record, error: Exception) -> None:
+        if record.state is PLACED:
+            self.take_back(record)
+        self.discard(record)
+        if (caller := self.callers.remove(record)) is not None:
+            record.drop()
+            caller.error = error
+            caller.wakeup.send()
 
     def pass_over(self, thread: int) -> None:
         """Give what was offered to this thread's coroutines to others, until one of them runs again."""
@@ -262,32 +216,6 @@ class Placer:
             if record.state is READY and record in self.callers.of:
                 self.add(record)
         return bool(set_aside)
-
-    def recall_retries(self, candidates: Sequence[Candidate]) -> float:
-        """Stop retries from waiting for resources that look hung. Returns when to look again."""
-        soonest_seconds = math.inf
-        for record in [record for record, reserved in self.retries.items() if reserved is not None]:
-            awaited = self.ready.lane_of[record].candidates
-            if len(awaited) < len(record.eligible):
-                if (seconds := retries.patience_left_seconds(record, awaited)) > 0:
-                    soonest_seconds = min(soonest_seconds, seconds)
-                else:
-                    self.ready.discard(record)
-                    self.ready.add(record, record.eligible)
-        for candidate in candidates:
-            for record in candidate.unstarted:
-                if not record.tried:
-                    break
-                idle = [c for c in self._ledger.awake(record.eligible) if c.in_flight < c.concurrency]
-                seconds = retries.patience_left_seconds(record, [candidate])
-                if seconds > 0 or not idle or not self._handovers.can_take_back(record):
-                    soonest_seconds = min(soonest_seconds, max(seconds, 0) or retries.PATIENCE_SECONDS)
-                    break
-                self.take_back(record)
-                record.forget_choice()
-                record.submission._history.append([f"it left {candidate.name!r}, which seemed to hang"])
-                self.ready.add(record, tuple(idle))
-        return soonest_seconds
 
 
 def _choice_of(record: Record) -> tuple[object, float | None, Callable[[], str] | None, str | None]:

@@ -118,11 +118,11 @@ class PolicyBase(ABC):
 
     def wake(self) -> None:
         """Have the waiting tasks offered again, as `try_select_impl` may now answer differently."""
-        shielded(self.__scheduler.wake)
+        shielded(self.__scheduler.locked, self.__scheduler.rounds.wake)
 
     def now(self) -> float:
         """The time in seconds on the back end's clock, which is virtual in a simulation."""
-        instant = self.__scheduler.instant
+        instant = self.__scheduler.rounds.instant
         return self.__resources().candidates[0].backend.read_clock() if instant is None else instant
 
     def preview(self, look: Callable[[Request], R], task: Runnable, /, *args: Any, **kwargs: Any) -> R:
@@ -150,7 +150,7 @@ class PolicyBase(ABC):
                 raise RuntimeError(f"this {scheduler.name} {scheduler.phase.value}")
             scheduler.resources = made = ResourceSet(resources, self.__options, self.reports, scheduler.name)
             try:
-                self.candidates = made.candidates
+                self.candidates = scheduler.rounds.candidates = made.candidates
                 self.initialize_impl()
                 made.exclude(self.exclude_impl)
             except BaseException:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from dselect.core import staging
 from dselect.core.agenda import Agenda
+from dselect.core.context import local
 from dselect.core.options import Work, as_work
 from dselect.core.resources import ResourceSet
 from dselect.core.selection import ENDED, READY, UNKNOWN_KEY, WAITING, Candidate, Request
@@ -76,8 +77,9 @@ class Record(Request):
             self.priority, self.work = 0, None
         else:
             raise TypeError(f"cannot submit {task!r}: give a Task, or a function that takes the resource")
-        self.submission: Submission[Any] = Submission(self, self.name, self.order)
-        self.is_nested = self.submission._parent is not None
+        parent = local.parent
+        self.submission: Submission[Any] = Submission(self, self.name, self.order, parent)
+        self.is_nested = parent is not None
         """Whether a task or callback may be waiting for it, with the very capacity that it would wait for."""
         self.can_wait = not self.is_nested
         self.context = contextvars.copy_context()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -11,9 +10,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from dselect.core import dependencies, retries
 from dselect.core.agenda import Agenda
-from dselect.core.alarms import FIRST_GAP_SECONDS, Alarms, set_real_alarm
+from dselect.core.alarms import Alarms
 from dselect.core.attempt import Attempt
-from dselect.core.callers import OFFER_SECONDS, Caller
 from dselect.core.context import local
 from dselect.core.errors import NoResourceError
 from dselect.core.failures import Failure, Failures, drop_locals, log
@@ -24,15 +22,13 @@ from dselect.core.lifecycle import Phase
 from dselect.core.placer import Chooser, Placer
 from dselect.core.record import Record, next_order
 from dselect.core.resources import ResourceSet
+from dselect.core.rounds import Rounds
 from dselect.core.selection import ENDED, PLACED, READY, WAITING
 from dselect.core.staging import MoveReport
 from dselect.core.submission import Submission
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# About 2 GB of records. A program that gets here is making tasks faster than they can ever run.
-MAX_UNFINISHED_TASKS = 1 << 20
 
 _OPEN = Phase.OPEN
 
@@ -52,7 +48,8 @@ def transition(
             with scheduler.lock:
                 return change(scheduler, agenda, *args)  # type: ignore[call-arg]
         finally:
-            agenda.run()
+            if agenda or agenda.callbacks:
+                agenda.run()
 
     return wraps(change)(lambda *args: shielded(make, *args))  # type: ignore[return-value]
 
@@ -72,14 +69,10 @@ class Scheduler:
         self.ledger = Ledger(policy)
         self.handovers = Handovers(self)
         self.placer = Placer(
-            policy, self.ledger, self.handovers, plans=plans, accept=self._accept, reject=self._reject
+            policy, self.ledger, self.handovers, plans=plans, accept=self.accept, reject=self._reject
         )
-        self.instant: float | None = None
-        """The time while waiting tasks are offered. If it moved, a later one could win by a microsecond."""
+        self.rounds = Rounds(policy, self.placer, self.ledger, self.handovers, Alarms(self))
         self._ready = self.placer.ready.lane_of
-        self._callers = self.placer.callers
-        self._alarms = Alarms(self)
-        self._gap_seconds = FIRST_GAP_SECONDS
 
     def inherited_ticket(self) -> int:
         """Work submitted by this policy's own work shares its ticket. Zero for any other caller."""
@@ -95,88 +88,11 @@ class Scheduler:
         with self.lock:
             return function(*args)
 
-    def read_clock(self) -> float:
-        return self.resources.candidates[0].backend.read_clock()
-
-    # A call arrives.
-
-    @transition
-    def try_place(self, agenda: Agenda, record: Record, runs_here: bool) -> bool:
-        """Offer a caller's task once, after those that are ahead of it."""
-        if self.phase is not _OPEN:
-            self.check_open()
-        is_placed = self._offer_newcomer(
-            agenda, record, partial(self.placer.offer, agenda, record, record.eligible)
-        )
-        candidate = record.candidate
-        if candidate is not None:
-            if (
-                runs_here
-                and candidate.in_flight == 1
-                and (turn := candidate.backend.caller_turn(candidate.target))
-            ):
-                self._run_here(agenda, record, turn)
-            elif self.placer.graph is not None and candidate.in_flight > candidate.concurrency:
-                self._advance(agenda, looks_deep=False)
-        self._follow_up(agenda)
-        return is_placed
-
-    @transition
-    def join(self, agenda: Agenda, record: Record, caller: Caller) -> None:
-        """Let a caller's task wait for a place."""
-        self.check_open()
-        if caller.is_coroutine:
-            self.placer.welcome_back(caller.thread)
-        elif caller.thread in self._callers.on_thread:
-            self.placer.pass_over(caller.thread)  # Its coroutines cannot move while it blocks.
-        self._callers.add(record, caller)
-        self._queue_up(agenda, record)
-
-    @transition
-    def enqueue(self, agenda: Agenda, record: Record, inputs: list[Submission[Any]]) -> None:
-        """Accept a task, to be placed when `inputs` have ended. Without any, it has been prepared."""
-        self.check_open()
-        if len(self.open) >= MAX_UNFINISHED_TASKS:
-            raise RuntimeError(
-                f"this {self.name} has {MAX_UNFINISHED_TASKS:,} unfinished tasks, which is the limit, so task "
-                f"{record.name!r} was not accepted: wait for some results before enqueueing more"
-            )
-        record.is_enqueued = True
-        self._admit(record.submission)
-        if inputs:
-            record.state, record.awaited = WAITING, dict.fromkeys(inputs)
-            for each in record.awaited:
-                if not each._add_dependent(record):
-                    agenda.append(partial(dependencies.pass_on, each, [record], self))
-        if self.placer.graph is not None:
-            self.placer.graph._note(record)
-        if not inputs:
-            self._queue_up(agenda, record)
-        elif self.placer.graph is not None:
-            self._advance(agenda, looks_deep=False)
-
-    def _queue_up(self, agenda: Agenda, record: Record) -> None:
-        is_alone = not self._ready
-        self.placer.add(record)
-        if self._ready[record].is_planned or is_alone:
-            self._advance(agenda, looks_deep=False)
-        else:
-            self._offer_newcomer(agenda, record, partial(self.placer.offer_queued, agenda, record))
-            self._follow_up(agenda)
-
-    def _offer_newcomer(self, agenda: Agenda, record: Record, offer: Callable[[], bool | None]) -> bool:
-        if not (self._ready or self._callers.offers):
-            return bool(offer())
-        try:
-            self.instant = self.read_clock()
-            is_queued = record in self._ready
-            if record.can_wait and (
-                self._callers.offers or record.priority <= self.placer.ready.highest_priority()
-            ):
-                self.placer.offer_waiting(agenda, looks_deep=False)
-            return bool(offer()) if not is_queued or record in self._ready else True
-        finally:
-            self.instant = None
+    def admit(self, submission: Submission[Any]) -> None:
+        """From here on the task will end, and `close` waits for that."""
+        parent = submission._parent
+        submission._ticket = parent._ticket if parent is not None and parent in self.open else next_order()
+        self.open[submission] = None
 
     # From waiting to ready.
 
@@ -210,178 +126,66 @@ class Scheduler:
                 if self.placer.graph is not None:
                     self.placer.graph._note(record)
                 self.placer.add(record)
-                record.submission._wake_waiters()
-                if record.is_nested or self.placer.has_refused:  # Those ahead of it may be going nowhere.
-                    agenda.append(partial(self._offer_late, record))
+                record.submission._wake_helpers()
+                if record.is_nested or self.rounds.has_refused:  # Those ahead of it may be going nowhere.
+                    agenda.append(partial(self._offer_if_still_ready, record))
 
     def go_on(self, agenda: Agenda) -> None:
         with self.lock:
-            self._advance(agenda, looks_deep=True)
-
-    def _offer_late(self, record: Record, agenda: Agenda) -> None:
-        with self.lock:
-            if record in self._ready and not self._ready[record].is_planned:
-                self._offer_newcomer(agenda, record, partial(self.placer.offer_queued, agenda, record))
-                self._follow_up(agenda)
+            self.rounds.run(agenda)
 
     # From ready to placed.
 
-    @transition
-    def collect(self, agenda: Agenda, record: Record, caller: Caller, is_on_its_thread: bool) -> bool:
-        """A caller has woken. True if its task has a place, which is now final unless it is a launcher that
-        must first get off the event loop."""
-        if caller.error is not None:
-            raise caller.error
-        if caller.is_coroutine and self.placer.welcome_back(caller.thread):
-            self._advance(agenda, looks_deep=False)
-        if record in self._callers.offers:
-            if not record.is_launcher:  # Coroutines may wake in any order, but their tasks start in this one.
-                for earlier in self._callers.offers_to(caller.thread):
-                    if not earlier.is_launcher and not self._callers.of[earlier].wakeup.is_abandoned():
-                        self._accept(agenda, earlier)
-                    if earlier is record:
-                        break
-            elif not (caller.is_coroutine and is_on_its_thread):
-                self._accept(agenda, record)
-            self._follow_up(agenda)
-        return caller.error is None and record.state is not READY
+    def queue_up(self, agenda: Agenda, record: Record) -> None:
+        self.placer.add(record)
+        if self._ready[record].is_planned:
+            self.rounds.run(agenda, passes_refused=False)
+        else:
+            self.rounds.run_for(agenda, record)
 
-    @transition
-    def leave(self, agenda: Agenda, record: Record) -> None:
-        """A caller has been interrupted, cancelled or timed out, and will never see its submission."""
-        if record not in self._callers.of:
-            self._cancel(agenda, record)
-            return
-        self._turn_away(record, CancelledError())
-        self.placer.welcome_back(threading.get_ident())
-        self._advance(agenda, looks_deep=False)
+    def _offer_if_still_ready(self, record: Record, agenda: Agenda) -> None:
+        with self.lock:
+            if record in self._ready and not self._ready[record].is_planned:
+                self.rounds.run_for(agenda, record)
 
-    @transition
-    def time_out(self, agenda: Agenda, record: Record, error: Exception) -> None:
-        if record.state is READY and record in self._callers.of:
-            self._turn_away(record, error)
-
-    @transition
-    def turn_callers_away(self, agenda: Agenda) -> bool:
-        """Begin to close. False if there is nothing left to close."""
-        if self.phase in (Phase.NEW, Phase.OPEN):
-            self.phase = Phase.CLOSING
-            for record in list(self._callers.of):
-                self._turn_away(record, RuntimeError(f"this {self.name} {self.phase.value}"))
-            if self._ready:
-                self._advance(agenda, looks_deep=False)
-        return self.phase is Phase.CLOSING
-
-    def _turn_away(self, record: Record, error: Exception) -> None:
-        if record.state is PLACED:
-            self.placer.take_back(record)
-        self.placer.discard(record)
-        if (caller := self._callers.remove(record)) is not None:
-            record.drop()
-            caller.error = error
-            caller.wakeup.send()
-
-    def _admit(self, submission: Submission[Any]) -> None:
-        parent = submission._parent
-        submission._ticket = parent._ticket if parent is not None and parent in self.open else next_order()
-        self.open[submission] = None
-
-    def _accept(self, agenda: Agenda, record: Record) -> None:
-        submission = record.submission
+    def accept(self, agenda: Agenda, record: Record) -> None:
+        """Make a placement final."""
+        submission, candidate = record.submission, record.candidate
+        assert candidate is not None
         if not submission._ticket:
-            self._admit(submission)
-            if self._callers.of and (caller := self._callers.remove(record)) is not None:
+            self.admit(submission)
+            if self.placer.callers.of and (caller := self.placer.callers.remove(record)) is not None:
                 caller.wakeup.send()
-        assert record.candidate is not None
-        self.handovers.add(agenda, record, record.candidate)
-        if submission._wakeups:
-            submission._wake_waiters()
-        if record.tried and record.candidate.in_flight > record.candidate.concurrency:
-            self._set_alarm(retries.PATIENCE_SECONDS)
+        else:
+            submission._wake_helpers()
+        self.handovers.add(agenda, record, candidate)
+        if record.tried and candidate.in_flight > candidate.concurrency:
+            self.rounds.set_alarm(retries.PATIENCE_SECONDS)
 
     def _reject(self, agenda: Agenda, record: Record, error: Any) -> None:
         """Fail a task that has no place, or turn its caller away."""
-        if record in self._callers.of:
-            self._turn_away(record, error)
+        if record in self.placer.callers.of:
+            self.placer.turn_away(record, error)
         else:
             record.submission._failure = self.failures.add(Failure(record.name, None, error))
             self._end(agenda, record, None, error, False)
 
-    def _advance(self, agenda: Agenda, *, looks_deep: bool) -> None:
-        """Offer what waits, and hand over what can start."""
-        graph = self.placer.graph
-        if self._ready or (graph is not None and (graph._changes or self.handovers.unstarted)):
-            try:
-                self.instant = self.read_clock()
-                self.placer.offer_waiting(agenda, looks_deep=looks_deep)
-            finally:
-                self.instant = None
-        self._follow_up(agenda)
-
-    def _follow_up(self, agenda: Agenda) -> None:
-        if self.handovers.to_fill:
-            self.handovers.fill(agenda)
-        graph = self.placer.graph
-        if graph is not None and graph._replan_seconds < math.inf:
-            self._set_alarm(graph._replan_seconds)
-            graph._replan_seconds = math.inf
-        if self._ready:
-            is_stuck = graph is not None and not self.handovers.attempts
-            if self.placer.has_refused or self.ledger.health.suspects or is_stuck:
-                self._set_alarm(self._gap_seconds)
-            elif self._callers.offers and self._callers.hold_up_others(len(self._ready)):
-                self._set_alarm(OFFER_SECONDS)
-
-    # Time passes.
-
-    def wake(self) -> None:
-        """Not an offer on this thread, which may be inside a hook, or hold a lock that hooks take."""
-        with self.lock:
-            if self._ready or (self.placer.graph is not None and self.handovers.unstarted):
-                self.placer.credit = math.inf
-                self._set_alarm(0.0)
-
-    def _set_alarm(self, seconds: float) -> None:
-        # A caller that waits cannot move a virtual clock.
-        clock = self.resources.candidates[0].backend
-        self._alarms.ring_in(
-            seconds, clock.read_clock(), set_real_alarm if self._callers.of else clock.set_alarm
-        )
-
     def has_waiting_tasks(self) -> bool:
         return bool(self._ready or self.handovers.unstarted)
+
+    @transition
+    def hear_alarm(self, agenda: Agenda) -> None:
+        self.rounds.hear_alarm(agenda)
 
     @transition
     def fail_ready_tasks(self, agenda: Agenda, error: Exception) -> None:
         for record in list(self._ready):
             self._reject(agenda, record, error)
 
-    @transition
-    def hear_alarm(self, agenda: Agenda) -> None:
-        if self.phase is Phase.FORKED:
-            return
-        patience_seconds = self.placer.recall_retries(self.resources.candidates)
-        placements = self.placer.placements
-        if self._ready:
-            self._gap_seconds *= 2
-        self._advance(agenda, looks_deep=True)
-        if self.placer.placements > placements or not self._ready:
-            self._gap_seconds = FIRST_GAP_SECONDS
-            self._follow_up(agenda)
-        self._gap_seconds = min(self._gap_seconds, 1e9)
-        self._set_alarm(patience_seconds)
-
     # From placed to running.
 
     def claim(self, attempt: Attempt) -> bool:
-        return shielded(self._claim, attempt)
-
-    def _claim(self, attempt: Attempt) -> bool:
-        with self.lock:
-            if attempt.ended or attempt.is_claimed:
-                return False
-            self.handovers.claim(attempt)
-            return True
+        return shielded(self.locked, self.handovers.claim, attempt)
 
     @transition
     def note_arrays(self, agenda: Agenda, attempt: Attempt, have_arrived: bool) -> bool:
@@ -399,7 +203,7 @@ class Scheduler:
         if record in self._ready and not record.is_nested and self.inherited_ticket():
             record.is_nested, record.can_wait = True, False
             self.placer.offer_queued(agenda, record)
-            self._follow_up(agenda)
+            self.rounds.follow_up(agenda)
             return True
         candidate, serving = record.candidate, local.serving
         if record.state is ENDED or record.is_launcher or candidate is None or serving is None:
@@ -407,10 +211,10 @@ class Scheduler:
         return (
             candidate.can_take_back
             and candidate.target is serving[0]
-            and self._run_here(agenda, record, serving[1])
+            and self.run_here(agenda, record, serving[1])
         )
 
-    def _run_here(self, agenda: Agenda, record: Record, turn: Any) -> bool:
+    def run_here(self, agenda: Agenda, record: Record, turn: Any) -> bool:
         assert record.candidate is not None
         earlier = self.handovers.attempts.get(record)
         if earlier is not None and earlier.start in agenda:  # The back end has not even seen it.
@@ -429,9 +233,9 @@ class Scheduler:
         """Count the end of `attempt`, then end its task or retry it. False if it had already ended."""
         if isinstance(error, Exception):
             drop_locals(error)
-        if (agenda := attempt.agenda_here()) is None:
+        if (inline := attempt.inline) is None or inline[0] != threading.get_ident():
             return self._settle_now(attempt, result, error, seconds, is_cancelled)
-        return shielded(self.locked, self._settle, agenda, attempt, result, error, seconds, is_cancelled)
+        return shielded(self.locked, self._settle, inline[1], attempt, result, error, seconds, is_cancelled)
 
     def _settle(
         self,
@@ -446,6 +250,8 @@ class Scheduler:
             return False
         record, candidate = attempt.record, attempt.candidate
         submission = record.submission
+        for wakeup in tuple(submission._wakeups):
+            wakeup.prepare()
         if attempt.notes:
             submission._history.append(attempt.notes)
         self.handovers.remove(record, is_abandoned=False)
@@ -464,7 +270,7 @@ class Scheduler:
                 return True
             submission._failure = self.failures.add(Failure(record.name, candidate.name, error))
         if not self._end(agenda, record, result, error, is_cancelled):
-            self._advance(agenda, looks_deep=True)
+            self.rounds.run(agenda)
         return True
 
     _settle_now = transition(_settle)
@@ -486,29 +292,28 @@ class Scheduler:
         record.state, record.candidate, record.can_wait = READY, None, False
         record.forget_choice()
         self.placer.add(record)
-        self._advance(agenda, looks_deep=True)
+        self.rounds.run(agenda)
+        self._offer_if_still_ready(record, agenda)
         if record in self._ready:
-            self._offer_late(record, agenda)
-        if record in self._ready:
-            record.submission._wake_waiters()
-            self._set_alarm(retries.PATIENCE_SECONDS)
+            record.submission._wake_helpers()
+            self.rounds.set_alarm(retries.PATIENCE_SECONDS)
 
     @transition
     def withdraw(self, agenda: Agenda, attempt: Attempt) -> bool:
         is_unclaimed = not attempt.ended and not attempt.is_claimed
         return is_unclaimed and self._settle(agenda, attempt, None, CancelledError(), 0.0, True)
 
-    def _cancel(self, agenda: Agenda, record: Record) -> bool:
+    def cancel_now(self, agenda: Agenda, record: Record) -> bool:
         if record.state is ENDED or record.submission._started or not record.submission._ticket:
             return False
         if record.state is PLACED:
             self.handovers.remove(record, is_abandoned=True)
             self.ledger.close(record, CancelledError(), is_cancelled=True)
         if not self._end(agenda, record, None, None, True):
-            self._advance(agenda, looks_deep=True)
+            self.rounds.run(agenda)
         return True
 
-    cancel = transition(_cancel)
+    cancel = transition(cancel_now)
 
     def _end(
         self, agenda: Agenda, record: Record, result: Any, error: BaseException | None, is_cancelled: bool

@@ -60,15 +60,17 @@ class Submission(Future[T]):
     _has_called_back = False
     _dependents: dict[Any, None] | None = None
     """The records that wait for it, of any policy."""
+    _has_helpers = False
+    """Whether a task has waited for it, and so wants to hear of each step that it takes."""
     _ticket = 0
     """Equal for a task and all that it submits, which `drain` waits for as one."""
 
-    def __init__(self, record: Unfinished, name: str, order: int) -> None:
+    def __init__(self, record: Unfinished, name: str, order: int, parent: Submission[Any] | None) -> None:
         self._reset()
         self._record: Unfinished | None = record
         self._name = name
         self._order = order
-        self._parent: Submission[Any] | None = local.parent
+        self._parent = parent
         """The submission whose task, launcher or callback made this one, until this one ends."""
         self._history: list[Explained | list[str]] = []
 
@@ -191,6 +193,7 @@ class Submission(Future[T]):
                     return False
                 first = needed[-1]
                 first._wakeups.append(wakeup)
+                first._has_helpers = True
                 try:
                     if (record := first._record) is None:
                         needed.pop()
@@ -212,6 +215,10 @@ class Submission(Future[T]):
     def _wake_waiters(self) -> None:
         for wakeup in tuple(self._wakeups):
             wakeup.send()
+
+    def _wake_helpers(self) -> None:
+        if self._has_helpers:
+            self._wake_waiters()
 
     def _add_dependent(self, record: Any) -> bool:
         """False if it is done already."""

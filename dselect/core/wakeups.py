@@ -19,6 +19,9 @@ class Wakeup(Protocol):
     def send(self) -> object:
         """Wake the owner, without blocking."""
 
+    def prepare(self) -> None:
+        """`send` will follow within microseconds."""
+
     def is_abandoned(self) -> bool:
         """Whether the owner has been cancelled in its sleep, or can never wake again."""
 
@@ -29,6 +32,8 @@ class ThreadWakeup:
 
     def send(self) -> None:
         self._sent.put(None)
+
+    prepare = send  # A thread takes longer to wake than the rest of an ending does, so the two overlap.
 
     def is_abandoned(self) -> bool:
         return False
@@ -55,6 +60,9 @@ class LoopWakeup(ABC):
         except RuntimeError:  # The loop has closed.
             return False
         return True
+
+    def prepare(self) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def is_abandoned(self) -> bool: ...

@@ -1,0 +1,127 @@
+"""The transitions by which a call enters its scheduler, and by which a caller that waits leaves it."""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any
+
+from dselect.core import dependencies
+from dselect.core.agenda import Agenda
+from dselect.core.callers import Caller
+from dselect.core.lifecycle import Phase
+from dselect.core.record import Record
+from dselect.core.scheduler import Scheduler, transition
+from dselect.core.selection import READY, WAITING
+from dselect.core.submission import Submission
+
+# Their records take about 2 GB. A program that gets here makes tasks faster than they can ever run.
+MAX_UNFINISHED_TASKS = 1 << 20
+
+
+@transition
+def try_place(scheduler: Scheduler, agenda: Agenda, record: Record, runs_here: bool) -> bool:
+    """Offer a caller's task once. With `runs_here`, the caller runs it if the resource is idle and allows."""
+    scheduler.check_open()
+    placer, rounds = scheduler.placer, scheduler.rounds
+    if placer.ready.lane_of or placer.callers.offers:
+        rounds.run_for(agenda, record)
+    else:
+        placer.offer(agenda, record, record.eligible)
+    if (candidate := record.candidate) is None:
+        return False
+    if runs_here and candidate.in_flight == 1 and (turn := candidate.backend.caller_turn(candidate.target)):
+        scheduler.run_here(agenda, record, turn)
+    elif placer.graph is not None and candidate.in_flight > candidate.concurrency:
+        rounds.run(agenda, passes_refused=False)
+    if scheduler.handovers.to_fill:
+        scheduler.handovers.fill(agenda)
+    return True
+
+
+@transition
+def enqueue(scheduler: Scheduler, agenda: Agenda, record: Record, inputs: list[Submission[Any]]) -> None:
+    """Accept a task, to be placed when `inputs` have ended. Without any, it has been prepared."""
+    scheduler.check_open()
+    if len(scheduler.open) >= MAX_UNFINISHED_TASKS:
+        raise RuntimeError(
+            f"this {scheduler.name} has {MAX_UNFINISHED_TASKS:,} unfinished tasks, which is the limit, so "
+            f"task {record.name!r} was not accepted: wait for some results before enqueueing more"
+        )
+    record.is_enqueued = True
+    scheduler.admit(record.submission)
+    if inputs:
+        record.state, record.awaited = WAITING, dict.fromkeys(inputs)
+        for each in record.awaited:
+            if not each._add_dependent(record):
+                agenda.append(partial(dependencies.pass_on, each, [record], scheduler))
+    if (graph := scheduler.placer.graph) is not None:
+        graph._note(record)
+    if not inputs:
+        scheduler.queue_up(agenda, record)
+    elif graph is not None:
+        scheduler.rounds.run(agenda, passes_refused=False)
+
+
+@transition
+def join(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller) -> None:
+    """Let a caller's task wait for a place."""
+    scheduler.check_open()
+    placer = scheduler.placer
+    if caller.is_coroutine:
+        placer.welcome_back(caller.thread)
+    elif caller.thread in placer.callers.on_thread:
+        placer.pass_over(caller.thread)  # Its coroutines cannot move while it blocks.
+    placer.callers.add(record, caller)
+    scheduler.queue_up(agenda, record)
+
+
+@transition
+def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller) -> bool:
+    """True if a woken caller's task has a place. That is then final, but for a launcher on its loop."""
+    placer, callers = scheduler.placer, scheduler.placer.callers
+    if caller.is_coroutine and placer.welcome_back(caller.thread):
+        scheduler.rounds.run(agenda, passes_refused=False)
+    if caller.error is not None:
+        raise caller.error
+    if record in callers.offers:
+        if not record.is_launcher:  # Coroutines may wake in any order, but their tasks start in this one.
+            for earlier in callers.offers_to(caller.thread):
+                if not earlier.is_launcher and not callers.of[earlier].wakeup.is_abandoned():
+                    scheduler.accept(agenda, earlier)
+                if earlier is record:
+                    break
+        elif not caller.is_coroutine or caller.thread != threading.get_ident():
+            scheduler.accept(agenda, record)
+        scheduler.rounds.follow_up(agenda)
+    return record.state is not READY
+
+
+@transition
+def time_out(scheduler: Scheduler, agenda: Agenda, record: Record, error: Exception) -> None:
+    if record.state is READY:
+        scheduler.placer.turn_away(record, error)
+
+
+@transition
+def leave(scheduler: Scheduler, agenda: Agenda, record: Record) -> None:
+    """A caller has been interrupted, cancelled or turned away, and will never see its submission."""
+    placer = scheduler.placer
+    if record not in placer.callers.of:
+        scheduler.cancel_now(agenda, record)
+        return
+    placer.turn_away(record, CancelledError())
+    placer.welcome_back(threading.get_ident())
+    scheduler.rounds.run(agenda, passes_refused=False)
+
+
+@transition
+def stop_accepting(scheduler: Scheduler, agenda: Agenda) -> bool:
+    """Turn away new and waiting callers. False if there is nothing left to close."""
+    if scheduler.phase in (Phase.NEW, Phase.OPEN):
+        scheduler.phase = Phase.CLOSING
+        for record in list(scheduler.placer.callers.of):
+            scheduler.placer.turn_away(record, RuntimeError(f"this {scheduler.name} {scheduler.phase.value}"))
+        scheduler.rounds.run(agenda, passes_refused=False)
+    return scheduler.phase is Phase.CLOSING

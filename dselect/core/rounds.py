@@ -1,0 +1,213 @@
+"""Rounds of offers: which waiting tasks are offered after an arrival, an ending or an alarm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from dselect.core import retries
+from dselect.core.agenda import Agenda
+from dselect.core.alarms import FIRST_GAP_SECONDS, Alarms, set_real_alarm
+from dselect.core.callers import OFFER_SECONDS
+from dselect.core.failures import log
+from dselect.core.graph import Graph
+from dselect.core.handovers import Handovers
+from dselect.core.ledger import Ledger
+from dselect.core.placer import Chooser, Placer
+from dselect.core.ready_queue import Lane
+from dselect.core.record import Record
+from dselect.core.selection import PLACED, Candidate
+
+# A refusal says nothing of the tasks behind it, but asking about them all each time would be quadratic. So
+# each ending or alarm pays for this many refusals, and the whole queue is offered once that covers it.
+REFUSALS_PER_EVENT = 32
+
+
+class Rounds:
+    """The caller holds the policy's lock."""
+
+    candidates: Sequence[Candidate]
+
+    def __init__(
+        self, policy: Chooser, placer: Placer, ledger: Ledger, handovers: Handovers, alarms: Alarms
+    ) -> None:
+        self._policy = policy
+        self._placer = placer
+        self._ledger = ledger
+        self._handovers = handovers
+        self._alarms = alarms
+        self._queue, self._callers, self._graph = placer.ready, placer.callers, placer.graph
+        self._lane_of = placer.ready.lane_of
+        self.instant: float | None = None
+        """The time throughout a round. If it moved, a later task could win by a microsecond."""
+        self.has_refused = False
+        """Whether the policy has turned down a waiting task that there was room for."""
+        self._credit = 0.0
+        self._gap_seconds = FIRST_GAP_SECONDS
+        self._placements_at_alarm = 0
+
+    def run(self, agenda: Agenda, *, passes_refused: bool = True) -> None:
+        """Offer what waits, most urgent first, and hand over what can start."""
+        graph = self._graph
+        if self._lane_of or (graph is not None and (graph._changes or self._handovers.unstarted)):
+            self._at_one_instant(self._offer_waiting, agenda, passes_refused)
+        self.follow_up(agenda)
+
+    def run_for(self, agenda: Agenda, newcomer: Record) -> None:
+        """Offer a task once, after the first of those ahead of it, however many have been refused."""
+        self._at_one_instant(self._offer_in_turn, agenda, newcomer)
+        self.follow_up(agenda)
+
+    def follow_up(self, agenda: Agenda) -> None:
+        """Fill the back ends, and set an alarm if time alone may let a task go on."""
+        if self._handovers.to_fill:
+            self._handovers.fill(agenda)
+        graph = self._graph
+        if graph is not None and graph._replan_seconds < math.inf:
+            self.set_alarm(graph._replan_seconds)
+            graph._replan_seconds = math.inf
+        if self._lane_of:
+            is_idle = not self._handovers.attempts
+            if self.has_refused or self._ledger.health.suspects or (is_idle and graph is not None):
+                if is_idle and self._placer.placements > self._placements_at_alarm:
+                    self._gap_seconds = FIRST_GAP_SECONDS
+                self.set_alarm(self._gap_seconds)
+            elif self._callers.offers and self._callers.hold_up_others(len(self._lane_of)):
+                self.set_alarm(OFFER_SECONDS)
+
+    # Time.
+
+    def wake(self) -> None:
+        """Not a round on this thread, which may be inside a hook, or hold a lock that hooks take."""
+        if self._lane_of or (self._graph is not None and self._handovers.unstarted):
+            self._credit = math.inf
+            self.set_alarm(0.0)
+
+    def set_alarm(self, seconds: float) -> None:
+        clock = self.candidates[0].backend
+        # A caller that waits cannot move a virtual clock.
+        self._alarms.ring_in(
+            seconds, clock.read_clock(), set_real_alarm if self._callers.of else clock.set_alarm
+        )
+
+    def hear_alarm(self, agenda: Agenda) -> None:
+        """The gap shrinks when it pays to look, and grows when nothing at all has been placed within it."""
+        patience_seconds = self._recall_retries(agenda)
+        before = self._placer.placements
+        self._at_one_instant(self._offer_waiting, agenda, True)
+        if self._placer.placements > before or not self._lane_of:
+            self._gap_seconds = FIRST_GAP_SECONDS
+        elif before == self._placements_at_alarm:
+            self._gap_seconds = min(2 * self._gap_seconds, 1e9)
+        self._placements_at_alarm = self._placer.placements
+        self.follow_up(agenda)
+        self.set_alarm(patience_seconds)
+
+    def _at_one_instant(self, offer: Callable[..., None], *args: object) -> None:
+        try:
+            self.instant = self.candidates[0].backend.read_clock()
+            offer(*args)
+        finally:
+            self.instant = None
+
+    # Offers.
+
+    def _offer_in_turn(self, agenda: Agenda, newcomer: Record) -> None:
+        is_queued = newcomer in self._lane_of
+        is_first = not self._callers.offers and newcomer.priority > self._queue.highest_priority()
+        if newcomer.can_wait and not is_first:
+            self._offer_waiting(agenda, False, newcomer)
+        if not is_queued:
+            self._placer.offer(agenda, newcomer, newcomer.eligible)
+        elif newcomer in self._lane_of:
+            self.has_refused |= self._placer.offer_queued(agenda, newcomer) is False
+
+    def _offer_waiting(self, agenda: Agenda, passes_refused: bool, newcomer: Record | None = None) -> None:
+        """The policy orders the tasks that it plans. The others go first, unless they are less urgent."""
+        if self._callers.offers:
+            for thread in self._callers.late_threads():
+                self._placer.pass_over(thread)
+        if passes_refused:
+            self.has_refused = False
+        graph, lanes = self._graph, self._queue.lanes(is_planned=False)
+        is_through = True
+        if lanes:
+            planned = () if graph is None else self._queue.lanes(is_planned=True)
+            down_to = self._queue.highest_priority(planned) if planned else -math.inf
+            is_through = self._offer_lanes(agenda, lanes, passes_refused, down_to, newcomer)
+        if graph is not None and (graph._unplaced or graph._changes or self._handovers.unstarted):
+            self._plan(agenda, graph)
+        if not is_through:
+            self._offer_lanes(agenda, lanes, passes_refused, -math.inf, newcomer)
+
+    def _offer_lanes(
+        self, agenda: Agenda, lanes: list[Lane], passes_refused: bool, down_to: float, newcomer: Record | None
+    ) -> bool:
+        """False if it stopped at a task whose priority is below `down_to`."""
+        closed: set[Lane] = set()
+        is_paid_for: bool | None = None
+        for record in self._queue.in_order(lanes, closed):
+            if record.priority < down_to:
+                return False
+            lane = self._lane_of[record]
+            if record is newcomer and lane.records.after(record.entry) is None:
+                continue  # Its own turn comes next.
+            is_placed = self._placer.offer_queued(agenda, record)
+            if is_placed is False:
+                self.has_refused = True
+                if is_paid_for is None:
+                    is_paid_for = passes_refused and self._pay_for(lanes)
+                if not is_paid_for:
+                    closed.add(lane)
+            elif is_placed is None and not (record.tried and record.tried[-1] in lane.candidates):
+                closed.add(lane)  # A retry still has room of its own where it failed, and so may the next.
+        return True
+
+    def _pay_for(self, lanes: list[Lane]) -> bool:
+        self._credit += REFUSALS_PER_EVENT
+        if self._credit < sum([len(lane.records) for lane in lanes]):
+            return False
+        self._credit = 0.0
+        return True
+
+    def _plan(self, agenda: Agenda, graph: Graph) -> None:
+        try:
+            for request in self._policy.plan_impl(graph):
+                record = cast(Record, request)
+                if record in self._lane_of:
+                    self._placer.offer_queued(agenda, record)
+                elif record.state is PLACED and self._handovers.can_take_back(record):
+                    self._placer.offer_again(agenda, record)
+        except Exception:
+            name = type(self._policy).__name__
+            log.exception("%s.plan_impl raised, so its tasks are offered in their own order", name)
+            self._offer_lanes(agenda, self._queue.lanes(is_planned=True), True, -math.inf, None)
+        graph._changes.clear()
+
+    def _recall_retries(self, agenda: Agenda) -> float:
+        """Stop retries from waiting for resources that look hung. Returns when to look again."""
+        soonest_seconds = math.inf
+        for record in self._placer.retries:
+            awaited = self._lane_of[record].candidates
+            if len(awaited) < len(record.eligible):
+                if (seconds := retries.patience_left_seconds(record, awaited)) > 0:
+                    soonest_seconds = min(soonest_seconds, seconds)
+                else:
+                    self._queue.discard(record)
+                    self._queue.add(record, record.eligible)
+        for candidate in self.candidates:
+            for record in candidate.unstarted:
+                if not record.tried:
+                    break
+                idle = tuple([c for c in self._ledger.awake(record.eligible) if c.in_flight < c.concurrency])
+                seconds = retries.patience_left_seconds(record, [candidate])
+                if seconds > 0 or not idle or not self._handovers.can_take_back(record):
+                    soonest_seconds = min(soonest_seconds, max(seconds, 0) or retries.PATIENCE_SECONDS)
+                    break
+                self._placer.take_back(record)
+                record.forget_choice()
+                record.submission._history.append([f"it left {candidate.name!r}, which seemed to hang"])
+                self._queue.add(record, idle)
+                self._placer.offer_queued(agenda, record)
+        return soonest_seconds

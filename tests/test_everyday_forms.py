@@ -1,0 +1,149 @@
+"""`@ds.task`, `policy.executor()`, types, and the first mistakes that people make."""
+
+import asyncio
+import functools
+import pickle
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dselect as ds
+
+
+@ds.task(work=abs)
+def square(x):
+    """Multiplies."""
+    return x * x
+
+
+@square.register("manual")
+def _(resource, x):
+    return "plain"
+
+
+@square.register("manual", variant="tiled")
+def _(resource, x):
+    return "tiled"
+
+
+@pytest.fixture
+def policy():
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, ds.EarliestFinishPolicy([a, b]) as policy:
+        yield policy
+
+
+def test_a_decorated_function_is_a_named_task_that_can_still_be_called(policy):
+    assert (square.name, square.__doc__) == (f"{__name__}.square", "Multiplies.")
+    assert square(3) == policy.submit_and_wait(square, 3) == 9
+    assert ds.task(name="mine")(abs).name == "mine"
+    assert ds.task(functools.partial(pow, 2))(3) == 8
+    with pytest.raises(TypeError, match="name='blur'"):
+        ds.task("blur")
+    with pytest.raises(TypeError, match="no cpu implementation"):
+        ds.Task("device only", opencl=id)()
+
+
+def test_register_adds_variants_to_the_task_itself(manual):
+    submission = ds.RoundRobinPolicy(["a"], backend=manual).submit(square, 1)
+    manual.finish()
+    assert (submission.variant, submission.result(0), _("a", 1)) == ("default", "plain", "tiled")
+
+
+def test_a_decorated_task_pickles():
+    assert pickle.loads(pickle.dumps(square)) is square
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool, ds.FixedResourcePolicy([pool]) as policy:
+        assert policy.submit_and_wait(square.options(priority=1), 4) == 16
+
+
+def test_the_executor_serves_asyncio_and_dask(policy):
+    dask = pytest.importorskip("dask")
+
+    async def main():
+        return await asyncio.get_running_loop().run_in_executor(policy.executor(), pow, 2, 5)
+
+    assert asyncio.run(main()) == 32
+    total = dask.delayed(sum)([dask.delayed(abs)(-n) for n in range(10)])
+    assert total.compute(scheduler=policy.executor()) == 45
+    assert sum(each.completed for each in policy.stats().values()) > 2
+
+
+def test_shutting_the_executor_down_ends_its_own_work_and_no_other(policy):
+    release = threading.Event()
+    other = policy.enqueue(ds.Task("gate", cpu=release.wait))
+    executor = policy.executor()
+    stuck = executor.submit(abs, other)
+    executor.shutdown(cancel_futures=True)
+    with policy.executor() as executor:
+        squares = executor.map(square, range(4))
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(int)
+    assert (list(squares), stuck.cancelled(), other.done()) == ([0, 1, 4, 9], True, False)
+    release.set()
+
+
+def test_a_plain_function_given_to_submit_explains_itself(policy):
+    with pytest.raises(TypeError, match=r"sort is not a Task.*first argument"):
+        policy.submit_and_wait(np.sort, np.ones(3))
+    assert not hasattr(policy.submit(lambda executor: executor.nothing).exception(), "__notes__")
+
+
+def test_a_blocking_launcher_that_keeps_to_one_resource_gets_one_warning():
+    with (
+        pytest.warns(ds.DselectWarning, match="blocks until") as heard,
+        ds.DynamicLoadPolicy(["a", "b"]) as policy,
+    ):
+        for _ in range(20):
+            policy.submit(lambda resource: time.sleep(0.002))
+    assert [each.filename for each in heard] == [__file__]
+    with warnings.catch_warnings(action="error"), ds.RoundRobinPolicy(["a", "b"]) as policy:
+        for _ in range(20):
+            policy.submit(lambda resource: time.sleep(0.002))
+
+
+TYPED = """
+from typing import Any, assert_type
+import dselect as ds
+
+@ds.task
+def text(x: int) -> str: return str(x)
+@ds.task(retries=1)
+def size(x: str) -> int: return len(x)
+
+def use(policy: ds.PolicyBase, untyped: ds.Task) -> None:
+    assert_type(policy.submit_and_wait(text, 1), str)
+    assert_type(policy.submit_and_wait(ds.Task("size", cpu=size.__call__).options(priority=1), "a"), int)
+    assert_type(policy.enqueue(size, policy.submit(text, 1)), ds.Submission[int])
+    assert_type(size("a"), int)
+    assert_type(policy.submit_and_wait(untyped, 1), Any)
+    assert_type(policy.submit_and_wait(ds.Task("device", opencl=print), 1), Any)
+    policy.submit_and_wait(lambda queue, x: x, 1)
+    policy.submit_and_wait(text, "a")  # type: ignore[call-overload]
+    policy.submit_and_wait(text)  # type: ignore[call-overload]
+    policy.enqueue(print)  # type: ignore[arg-type]
+"""
+
+
+def test_mypy_knows_the_types_of_tasks_and_their_results(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "typed.py").write_text(TYPED)
+    command = [
+        "-m",
+        "mypy",
+        "--strict",
+        "--follow-imports=silent",
+        "--cache-dir",
+        tmp_path,
+        tmp_path / "typed.py",
+    ]
+    ran = subprocess.run(
+        [sys.executable, *command], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr
