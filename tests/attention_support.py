@@ -1,6 +1,15 @@
 """Attention as the textbook has it, and operands to try."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
+import pyopencl as cl
+
+from dselect.attention import sdpa
+from dselect.attention.heuristic import Sizes, ranked_tiles
+from dselect.opencl.limits import hardware
+from dselect.opencl.workspace import workspace
 
 
 def textbook(q, k, v, *, scale=None, causal=False, block_mask=None, mask_block=128, score=None):
@@ -30,6 +39,24 @@ def operands(queries, keys, depth, value_depth=None, batch=(), dtype=np.float32)
 
 def random_mask(queries, keys, block, share=0.5, batch=(), seed=0):
     return np.random.default_rng(seed).random((*batch, -(-queries // block), -(-keys // block))) < share
+
+
+def planned(arch, queries=4096, depth=64, real_bytes=4):
+    return ranked_tiles(hardware(arch), Sizes(64, queries, depth, depth, real_bytes, 0))[0]
+
+
+def posing_as_gpu(device):
+    """A queue in a context of its own, which takes the GPU kernel."""
+    context = cl.Context([device])
+    queue = cl.CommandQueue(context)
+    workspace(queue).hardware = replace(hardware(device), family="generic")
+    return queue
+
+
+def run_with(tiles, queue, *args, **kwargs):
+    """Attention with these tiles, and none to fall back on."""
+    with mock.patch("dselect.attention.device.runner.ranked_tiles", return_value=(tiles,)):
+        return sdpa.run(queue, *args, **kwargs)
 
 
 def check(run, q, k, v, **options):

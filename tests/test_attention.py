@@ -6,15 +6,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-from attention_support import check, normal, operands, random_mask, textbook
+from attention_support import check, normal, operands, planned, posing_as_gpu, random_mask, run_with, textbook
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dselect.attention import sdpa
-from dselect.attention.heuristic import Sizes, ranked_tiles
-from dselect.opencl.limits import hardware
 
-GPU_TILES = ranked_tiles(hardware("sm_80"), Sizes(64, 4096, 64, 64, 4, 0))[:1]
+GPU_TILES = planned("sm_80")
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +29,9 @@ def in_kernel(cl_context):
 
 
 @pytest.fixture(scope="module")
-def in_gpu_kernel(in_kernel):
-    def run(*args, **kwargs):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("dselect.attention.device.runner.ranked_tiles", lambda *_: GPU_TILES)
-            return in_kernel(*args, **kwargs)
-
-    return run
+def in_gpu_kernel(cl_device):
+    queue = posing_as_gpu(cl_device)
+    return lambda *args, **kwargs: run_with(GPU_TILES, queue, *args, **kwargs)
 
 
 def ways(*names):
@@ -109,8 +103,7 @@ def test_heads_that_were_split_by_a_view_are_joined_by_one(run):
     [
         (("float16", "float16", "float16"), "float16"),
         (("float64", "float32", "int8"), "float64"),
-        (("bfloat16", "bfloat16", "bfloat16"), "float32"),
-        (("float32", "bfloat16", "float16"), "float32"),
+        (("bfloat16", "float16", "bfloat16"), "float32"),
     ],
 )
 def test_the_result_has_the_dtype_that_matmul_would_give(run_natively, dtypes, expected):

@@ -149,6 +149,6 @@ def _real(name: str, value: Any) -> float:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, int | np.bool_ | np.integer):
+    if isinstance(value, (int, np.bool_, np.integer)):
         return bool(value)
     raise TypeError(f"{name} is a {type(value).__name__}; pass True or False")

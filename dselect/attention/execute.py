@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dselect.attention import host
-from dselect.attention.arguments import Call
+from dselect.attention.arguments import Call, Shape
 from dselect.attention.problem import Problem
 from dselect.attention.score import Score, record
 from dselect.core.context import note
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def execute(call: Call, queue: cl.CommandQueue | None = None) -> Any:
-    if 0 in call.scores_shape or 0 in call.shape:  # No query sees a key, or there is nothing to return.
+    if 0 in call.shape or not call.k.shape[-2]:  # No query sees a key, or there is nothing to return.
         out = np.zeros(call.shape, call.dtype)
     else:
         out = _attend(call, queue)
@@ -51,10 +52,15 @@ def _attend(call: Call, queue: cl.CommandQueue | None) -> Any:
 
 
 def _problem(call: Call, score: Score | None, queue: cl.CommandQueue | None) -> Problem:
-    q, k, v = (_readable(operand, call.dtype, queue) for operand in call.operands)
-    out: Any = empty_result(queue, call.shape, call.dtype, call.keep)
-    if isinstance(out, np.ndarray) and q.shape[:-1] == call.shape[:-1] and not call.keep:
-        out = _ordered_like(q, out)
+    dtype, shape = call.dtype, call.shape
+    q, k, v = (
+        _readable(call.q, dtype, queue),
+        _readable(call.k, dtype, queue),
+        _readable(call.v, dtype, queue),
+    )
+    out: Any = empty_result(queue, shape, dtype, call.keep)
+    if not call.keep and (strides := _strides_like(q.shape, q.strides, shape, dtype.itemsize)):
+        out = np.ndarray(shape, dtype, out, 0, strides)
     mask_block = min(call.mask_block, max(q.shape[-2], k.shape[-2]))
     return Problem(q, k, v, out, call.scale, call.causal, call.block_mask, mask_block, score)
 
@@ -67,10 +73,17 @@ def _readable(operand: Operand, result: np.dtype[Any], queue: cl.CommandQueue | 
     return conform(array, dtype) if isinstance(array, np.ndarray) else array
 
 
-def _ordered_like(q: Any, out: Any) -> Any:
-    """`out`'s memory with q's order of axes, so that heads which were split by a view are joined by one."""
-    order = sorted(range(q.ndim - 1), key=lambda axis: -abs(q.strides[axis]))
-    if order == sorted(order) or 0 in [q.strides[axis] for axis in order if q.shape[axis] > 1]:
-        return out
-    order.append(q.ndim - 1)
-    return out.reshape([out.shape[axis] for axis in order]).transpose([*map(order.index, range(q.ndim))])
+@lru_cache(maxsize=256)
+def _strides_like(q_shape: Shape, q_strides: Shape, shape: Shape, itemsize: int) -> Shape | None:
+    """A result's, with its axes in q's order if that is not the usual one.
+
+    Heads that were split by a view can then be joined by one.
+    """
+    axes = [axis for axis, size in enumerate(shape[:-1]) if size > 1]
+    if q_shape[:-1] != shape[:-1] or not all(q_strides[axis] for axis in axes):
+        return None
+    order = sorted(axes, key=lambda axis: -abs(q_strides[axis]))
+    strides, step = [itemsize] * len(shape), itemsize * shape[-1]
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return None if order == axes else tuple(strides)

@@ -42,6 +42,9 @@ class CpuTiles:
         """Tiles can be as narrow as one vector, and follow a mask's rows down to that."""
         return self.width
 
+    def __str__(self) -> str:
+        return f"the CPU attention kernel with {self.block_queries} x {self.block_keys} blocks"
+
 
 @dataclass(frozen=True)
 class GpuTiles:
@@ -63,10 +66,13 @@ class GpuTiles:
     def least_band_rows(self) -> int:
         return self.block_queries
 
+    def __str__(self) -> str:
+        return f"the GPU attention kernel with {self.block_queries} x {self.block_keys} blocks"
+
     def local_bytes(self, real_bytes: int) -> int:
         by_query = self.query_depth + _RUN + self.block_keys + _RUN + self.lanes
         stage = self.step * (max(self.block_keys, self.block_values) + _RUN)
-        return (self.block_queries * by_query + stage) * real_bytes
+        return (self.block_queries * by_query + stage) * real_bytes + _OPERANDS_BYTES
 
     def registers(self, real_bytes: int) -> int:
         """A thread's sums, and a run of steps of each side of a product."""
@@ -83,7 +89,9 @@ PLAINEST = GpuTiles(
 )
 
 _RUN = 4  # As in the kernel.
-_INDEX_REGISTERS = 48  # What compilers add for addresses and counters.
+_OPERANDS_BYTES = 160  # Likewise.
+_INDEX_REGISTERS = 72  # What compilers add for addresses and counters.
+_MOST_REGISTERS = 208  # Of the 256 that multiply-adds can reach. The rest are for a score function.
 _LOCAL_READ_COST = 1  # In multiply-adds, for an element that is read as part of a run.
 _COPY_COST = 16  # Likewise, for an element that goes from global to local memory.
 _WARPS_TO_HIDE_LATENCY = 12  # On one compute unit.
@@ -122,7 +130,7 @@ def _gpu_candidates(sizes: Sizes) -> list[GpuTiles]:
 
 def _resident_groups(hardware: Hardware, sizes: Sizes, tiles: GpuTiles) -> int:
     needs = tiles.threads, tiles.local_bytes(sizes.real_bytes), tiles.registers(sizes.real_bytes)
-    return occupancy(hardware, *needs).groups
+    return occupancy(hardware, *needs).groups if needs[-1] <= _MOST_REGISTERS else 0
 
 
 def _gpu_cost(hardware: Hardware, sizes: Sizes, tiles: GpuTiles) -> float:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from dselect.attention.device.launch import launch
+from dselect.attention.device.launch import Launch
 from dselect.attention.device.source import NO_SCORE, FusedScore
 from dselect.attention.heuristic import GpuTiles, Tiles
 from dselect.attention.problem import Problem
 from dselect.fusion.views import Array
 from dselect.opencl import checks
+from dselect.opencl.workspace import workspace
 
 HEADS = 2
 SCALE = 1 / 16  # Keeps the scores exact, and of order 1, so that every key counts.
@@ -46,7 +47,8 @@ def check(
             mask = (rows[::block] + columns[:, ::block]) // block % 3 != 1
             visible &= mask[rows // block, columns // block]
         out = np.full((HEADS, queries, value_depth), np.nan, dtypes[-1])
-        launch(queue, Problem(q, k, v, out, SCALE, causal, mask, block or 1, None), tiles, score, source)
+        problem = Problem(q, k, v, out, SCALE, causal, mask, block or 1, None)
+        Launch(workspace(queue), problem, tiles, source)(queue, problem, score.fused)
         _expect(out, np.where(visible, scores, -np.inf), v.astype(np.float64))
 
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
 
-from dselect.attention.device.source import FusedScore
 from dselect.attention.heuristic import CpuTiles, GpuTiles, Tiles
 from dselect.attention.problem import Problem
+from dselect.fusion import Fused
 from dselect.fusion.views import Array
 from dselect.opencl import programs, watchdog
 from dselect.opencl.integers import ceil_div, round_up
 from dselect.opencl.limits import Hardware
 from dselect.opencl.scratch import give_back_scratch, take_scratch
 from dselect.opencl.session import DeviceArray, Session
-from dselect.opencl.workspace import workspace
+from dselect.opencl.workspace import Workspace
 from dselect.operations import threads
 
 MOST_GROUPS_A_LAUNCH = 1 << 22  # Keeps it under 2^32 threads, which is all that AMD's hardware counts.
@@ -30,59 +29,82 @@ _PROBLEM = struct.Struct("15q10i")
 _NO_MASK = DeviceArray(None, 0, (0, 0))  # type: ignore[arg-type]
 
 
-def launch(queue: cl.CommandQueue, problem: Problem, tiles: Tiles, score: FusedScore, source: str) -> None:
-    """Fill `problem.out` by the program `source`, and return when it is done."""
-    kernel, space = programs.kernel(queue, source, "attention"), workspace(queue)
-    batch = problem.out.shape[:-2]
-    with Session(queue) as session:
-        q, k, v = session.read(problem.q), session.read(problem.k), session.read(problem.v)
-        out = session.write(problem.out)
-        mask = _NO_MASK if problem.mask is None else session.read(problem.mask)
-        layouts = [
-            (() if array is None else array.shape, placed.strides)
-            for array, placed in zip((*problem[:4], problem.mask), (q, k, v, out, mask), strict=True)
-        ]
+class Launch:
+    """All that is the same for problems of equal shapes, strides, dtypes and structure of score function.
 
-        def read_captured(array: Array) -> tuple[cl.Buffer, int, tuple[int, ...]]:
-            """Its column in the table of heads stands in the place of a batch stride."""
-            buffer, offset, strides = session.read(array)
-            layouts.append((array.shape, strides))
-            return buffer, offset, (len(layouts) - 1, *strides[-2:])
+    It keeps no array and no queue. Any queue of its device and context may run it, from any thread.
+    """
 
-        captured = score.fused.arguments(read_captured)
-        heads = session.read(_table_of_heads(batch, tuple(layouts))).buffer
-        matrices = [field for array in (q, k, v, out, mask) for field in (array.offset, *array.strides[-2:])]
-        sizes = math.prod(batch), problem.q.shape[-2], *problem.k.shape[-2:], problem.v.shape[-1]
+    def __init__(self, space: Workspace, problem: Problem, tiles: Tiles, source: str) -> None:
+        self.tiles, self._source, self._space = tiles, source, space
+        self._real = problem.sum_dtype.type
+        self._heads: cl.Buffer | None = None
+        *batch, queries, value_depth = problem.out.shape
         tiling = _tiling(problem, tiles)
-        fields = _PROBLEM.pack(*matrices, *sizes, problem.causal, problem.mask_block, *tiling)
-        scale = problem.sum_dtype.type(problem.scale)
-        common = fields, heads, q.buffer, k.buffer, v.buffer, out.buffer, mask.buffer, scale
-
-        items = sizes[0] * tiling[-1]
+        self._sizes = (
+            math.prod(batch),
+            queries,
+            *problem.k.shape[-2:],
+            value_depth,
+            problem.mask_block,
+            *tiling,
+        )
+        self._items = math.prod(batch) * tiling[-1]
         if isinstance(tiles, GpuTiles):
-            slices = ceil_div(problem.v.shape[-1], tiles.block_values)
-            step = _items_a_launch(space.hardware, problem, tiles, slices)
-            for first in range(0, items, step):
-                grid = min(step, items - first) * tiles.threads, slices
-                session.launch(kernel, grid, (tiles.threads, 1), *common, np.uint32(first), *captured)
-            return
-        workers = min(items, space.hardware.compute_units, threads.limit() or items)
-        rows = _worker_rows(problem, tiles)
-        scratch = take_scratch(space, (HEADER_ROWS + workers * rows) * tiles.block_queries * scale.itemsize)
-        session.launch(kernel, (workers,), (1,), *common, scratch, np.int64(rows), *captured)
-    give_back_scratch(space, scratch)
+            self._slices = ceil_div(value_depth, tiles.block_values)
+            self._items_a_launch = _items_a_launch(space.hardware, problem, tiles, self._slices)
+        else:
+            self._workers = min(self._items, space.hardware.compute_units)
+            self._worker_rows = np.int64(rows := _worker_rows(problem, tiles))
+            row_bytes = tiles.block_queries * problem.sum_dtype.itemsize
+            self._scratch_bytes = (HEADER_ROWS + self._workers * rows) * row_bytes
+
+    def __call__(self, queue: cl.CommandQueue, problem: Problem, score: Fused) -> None:
+        """Fill `problem.out`, and return when it is done."""
+        kernel, tiles = programs.kernel(queue, self._source, "attention"), self.tiles
+        with Session(queue) as session:
+            q, k, v = session.read(problem.q), session.read(problem.k), session.read(problem.v)
+            out = session.write(problem.out)
+            mask = _NO_MASK if problem.mask is None else session.read(problem.mask)
+            placed = [q, k, v, out, mask]
+            captured = score.arguments(partial(_read_captured, session, placed)) if score.values else ()
+            if self._heads is None:
+                self._heads = _table_of_heads(self._space, problem, score, placed)
+            fields = _PROBLEM.pack(
+                q.offset, *q.strides[-2:], k.offset, *k.strides[-2:], v.offset, *v.strides[-2:],
+                out.offset, *out.strides[-2:], mask.offset, *mask.strides[-2:], *self._sizes, problem.causal,
+            )  # fmt: skip
+            scale = self._real(problem.scale)
+            common = fields, self._heads, q.buffer, k.buffer, v.buffer, out.buffer, mask.buffer, scale
+
+            if isinstance(tiles, GpuTiles):
+                for first in range(0, self._items, self._items_a_launch):
+                    grid = min(self._items_a_launch, self._items - first) * tiles.threads, self._slices
+                    session.launch(kernel, grid, (tiles.threads, 1), *common, np.uint32(first), *captured)
+                return
+            workers = min(self._workers, threads.limit() or self._workers)
+            scratch = take_scratch(self._space, self._scratch_bytes)
+            session.launch(kernel, (workers,), (1,), *common, scratch, self._worker_rows, *captured)
+        give_back_scratch(self._space, scratch)
 
 
-@functools.lru_cache(maxsize=64)
-def _table_of_heads(
-    batch: tuple[int, ...], layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
-) -> Any:
-    """A row for each head, with its offset in each array of these shapes and strides."""
-    steps = np.zeros((len(batch), len(layouts)), np.int64)
-    for column, (shape, strides) in enumerate(layouts):
-        for axis in range(3, len(shape) + 1):
-            steps[2 - axis, column] = strides[-axis] if shape[-axis] > 1 else 0
-    return np.indices(batch, np.int64).reshape(len(batch), math.prod(batch)).T @ steps
+def _read_captured(session: Session, placed: list[DeviceArray], array: Array) -> DeviceArray:
+    """Its column in the table of heads stands in the place of a batch stride."""
+    placed.append(own := session.read(array))
+    return DeviceArray(own.buffer, own.offset, (len(placed) - 1, *own.strides[-2:]))
+
+
+def _table_of_heads(space: Workspace, problem: Problem, score: Fused, placed: list[DeviceArray]) -> cl.Buffer:
+    """A row for each head, with its offset in each array."""
+    batch = problem.out.shape[:-2]
+    arrays = problem.q, problem.k, problem.v, problem.out, problem.mask, *score.arrays
+    steps = np.zeros((len(batch), len(arrays)), np.int64)
+    for column, (array, (_, _, strides)) in enumerate(zip(arrays, placed, strict=True)):
+        for axis in range(-len(strides), -2):
+            if array is not None and array.shape[axis] > 1:
+                steps[axis + 2, column] = strides[axis]
+    table = np.indices(batch, np.int64).reshape(len(batch), math.prod(batch)).T @ steps
+    return cl.Buffer(space.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=table)
 
 
 def _tiling(problem: Problem, tiles: Tiles) -> tuple[int, int, int]:

@@ -10,12 +10,13 @@ from typing import Any
 import pyopencl as cl
 
 from dselect.attention.device import known_answer
-from dselect.attention.device.launch import launch
+from dselect.attention.device.launch import Launch
 from dselect.attention.device.source import FusedScore, fuse, source
-from dselect.attention.heuristic import Sizes, Tiles, ranked_tiles
+from dselect.attention.heuristic import CpuTiles, Sizes, Tiles, ranked_tiles
 from dselect.attention.problem import Problem
 from dselect.core.context import note
 from dselect.core.errors import DeviceError
+from dselect.fusion import Fused
 from dselect.fusion.views import compact
 from dselect.opencl import checks, queues
 from dselect.opencl.programs import BuildError
@@ -24,6 +25,8 @@ from dselect.opencl.session import CommandError, is_out_of_memory
 from dselect.opencl.space import space_of
 from dselect.opencl.view import DeviceView
 from dselect.opencl.workspace import usable, workspace
+
+MOST_LAUNCHES = 256  # Kept per device. A growing context makes a new kind with each call.
 
 _log = logging.getLogger("dselect.attention")
 
@@ -38,54 +41,83 @@ def attend(queue: cl.CommandQueue, problem: Problem) -> None:
         queue.finish()  # The call keeps its place behind what the caller has enqueued.
         queue = stand_in
     space = workspace(queue)
-    tiles, score, program = _first_that_works(queue, problem)
-    limit_bytes = min(space.largest_buffer_bytes - space.alignment_bytes, space.memory_bytes // 2)
+    launches: dict[object, Launch] = space.attached.setdefault(__name__, {})
+    score = fuse(problem, space.hardware.family == "cpu")
+    kind = _kind(problem, score)
     try:
         try:
-            for part, part_score in _parts(problem, score, limit_bytes):
-                launch(queue, part, tiles, part_score, program)
+            if launch := launches.get(kind):
+                launch(queue, problem, score.fused)
+                note(f"ran {launch.tiles}")
+            elif launch := _run_afresh(queue, problem, math.inf):
+                if len(launches) >= MOST_LAUNCHES:
+                    launches.clear()
+                launches[kind] = launch
         except (cl.Error, CommandError) as error:
+            launches.clear()
             if not is_out_of_memory(error) or (queue := queues.repair(queue)).context != space.context:
                 raise
             note("the device ran out of memory, so its cached buffers and resident operands were freed")
             space.pool.clear()
             free_scratch(space)
             space_of(queue).free_memory()
-            for part, part_score in _parts(
-                problem, score, min(limit_bytes, _host_bytes(problem, score)) // 4
-            ):
-                launch(queue, part, tiles, part_score, program)
+            _run_afresh(queue, problem, _host_bytes(problem, score.fused) / 4)
     except cl.Error as error:
         raise DeviceError(f"attention does not launch on {space.device.name!r}: {error}") from error
-    note(f"ran {_summary(tiles)}")
 
 
-def _first_that_works(queue: cl.CommandQueue, problem: Problem) -> tuple[Tiles, FusedScore, str]:
+def _kind(problem: Problem, score: FusedScore) -> tuple[object, ...]:
+    arrays = problem.q, problem.k, problem.v, problem.out, problem.mask, *score.fused.arrays
+    layouts = [
+        None if each is None else (type(each), each.shape, each.strides, each.dtype) for each in arrays
+    ]
+    return *layouts, problem.mask_block, score.fused.structure, score.is_transposed
+
+
+def _run_afresh(queue: cl.CommandQueue, problem: Problem, limit_bytes: float) -> Launch | None:
+    """Returns the launch, if problems of this kind need nothing else."""
+    space = workspace(queue)
+    ranked = ranked_tiles(space.hardware, _sizes(problem))
+    queue, tiles, score, program = _first_that_works(queue, problem, ranked)
+    limit_bytes = min(limit_bytes, space.largest_buffer_bytes - space.alignment_bytes, space.memory_bytes / 2)
+    parts = list(_parts(problem, score.fused, limit_bytes))
+    for part, fused in parts:
+        launch = Launch(space, part, tiles, program)
+        launch(queue, part, fused)
+    if len(parts) > 1:
+        note(f"ran {tiles}, on {len(parts)} groups of heads in turn to fit the device's memory")
+        return None
+    note(f"ran {tiles}")
+    return launch if tiles is ranked[0] else None
+
+
+def _first_that_works(
+    queue: cl.CommandQueue, problem: Problem, ranked: tuple[Tiles, ...]
+) -> tuple[cl.CommandQueue, Tiles, FusedScore, str]:
     """Tiles whose program fails to build, to launch or to pass its check give way to the next."""
     space = workspace(queue)
     dtypes = problem.q.dtype, problem.k.dtype, problem.v.dtype, problem.out.dtype
-    *preferred, last = ranked_tiles(space.hardware, _sizes(problem))
-    for tiles in *preferred, last:
-        score = fuse(problem, tiles)
+    for tiles in ranked:
+        score = fuse(problem, isinstance(tiles, CpuTiles))
         program = source(tiles, dtypes, score)
-        if tiles is not last and (reason := space.suspensions.sit_out(program)):
-            note(f"passed over {_summary(tiles)}: {reason}")
+        if tiles is not ranked[-1] and (reason := space.suspensions.sit_out(program)):
+            note(f"passed over {tiles}: {reason}")
             continue
         try:
             checks.require(queue, program, known_answer.check, tiles, dtypes, score, program)
         except (BuildError, CommandError, cl.Error) as error:
             reason = str(error).splitlines()[0]
-            if tiles is last or (queue := queues.repair(queue)).context != space.context:
+            if tiles is ranked[-1] or (queue := queues.repair(queue)).context != space.context:
                 raise DeviceError(f"no attention kernel works on {space.device.name!r}: {error}") from error
-            note(f"passed over {_summary(tiles)}: {reason}")
+            note(f"passed over {tiles}: {reason}")
             if space.suspensions.suspend(program, reason):
-                _log.warning("%s failed, so another is tried: %s", _summary(tiles), error)
+                _log.warning("%s failed, so another is tried: %s", tiles, error)
         else:
             break
-    return tiles, score, program
+    return queue, tiles, score, program
 
 
-def _parts(problem: Problem, score: FusedScore, limit_bytes: int) -> Iterator[tuple[Problem, FusedScore]]:
+def _parts(problem: Problem, score: Fused, limit_bytes: float) -> Iterator[tuple[Problem, Fused]]:
     """The problem, in as few groups of heads as keep each one's host arrays within the limit."""
     shape = problem.out.shape
     if _host_bytes(problem, score) <= limit_bytes or math.prod(shape[:-2]) == 1:
@@ -101,11 +133,11 @@ def _parts(problem: Problem, score: FusedScore, limit_bytes: int) -> Iterator[tu
         part = problem._replace(
             **{name: cut(getattr(problem, name)) for name in ("q", "k", "v", "out", "mask")}
         )
-        yield from _parts(part, score._replace(fused=score.fused.map_arrays(cut)), limit_bytes)
+        yield from _parts(part, score.map_arrays(cut), limit_bytes)
 
 
-def _host_bytes(problem: Problem, score: FusedScore) -> int:
-    arrays = problem.q, problem.k, problem.v, problem.out, *score.fused.arrays
+def _host_bytes(problem: Problem, score: Fused) -> int:
+    arrays = problem.q, problem.k, problem.v, problem.out, *score.arrays
     return sum([compact(array).nbytes for array in arrays if not isinstance(array, DeviceView)])
 
 
@@ -115,7 +147,3 @@ def _sizes(problem: Problem) -> Sizes:
     return Sizes(
         math.prod(batch), queries, problem.q.shape[-1], value_depth, problem.sum_dtype.itemsize, mask_block
     )
-
-
-def _summary(tiles: Tiles) -> str:
-    return f"the attention kernel with blocks of {tiles.block_queries} queries and {tiles.block_keys} keys"

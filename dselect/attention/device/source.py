@@ -28,13 +28,13 @@ class FusedScore(NamedTuple):
 NO_SCORE = FusedScore(IDENTITY, False)
 
 
-def fuse(problem: Problem, tiles: Tiles) -> FusedScore:
+def fuse(problem: Problem, for_cpu_kernel: bool) -> FusedScore:
     """The problem's score function as a kernel runs it, or `NotFusable`."""
-    score, dtype, shape = problem.score, problem.sum_dtype, problem.scores_shape
-    if score is None:
+    if (score := problem.score) is None:
         return NO_SCORE
+    dtype, shape = problem.sum_dtype, problem.scores_shape
     # The CPU kernel's vectors run along the queries. It turns them only for arrays that lie the other way.
-    is_transposed = isinstance(tiles, CpuTiles) and not any(map(_runs_along_keys, score.arrays))
+    is_transposed = for_cpu_kernel and not any(map(_runs_along_keys, score.arrays))
 
     def adapt(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):

@@ -37,8 +37,26 @@ typedef ep_real real;
 #define EACH_ROW(i) UNROLLED for (int i = 0; i < TILE_QUERIES; i++)
 #define EACH_COLUMN(j, width) UNROLLED for (int j = 0; j < (width); j++)
 
+// GPUs have an instruction for it in float only. In double, a score function's own shares its constants.
+#if STORAGE_BITS == 64
+#define EXP ep_exp
+#else
+#define EXP exp
+#endif
+
 // The weight of a key that its query does not see.
 #define HIDDEN (-1)
+
+// One head of an array.
+typedef struct {
+    __global const void *array;
+    long offset, row, column;
+} Operand;
+
+INLINE void set_operand(__local Operand *to, __global const void *array, const Matrix *matrix, const long head)
+{
+    to->array = array, to->offset = matrix->offset + head, to->row = matrix->row, to->column = matrix->column;
+}
 
 INLINE real load_element(const int format, __global const void *array, const long at)
 {
@@ -60,16 +78,18 @@ INLINE void store_element(const real value, __global void *out, const long at)
 
 // Copies `height` x `width` elements, from `first_row` and `first_column` on. Past `rows` and `columns` they
 // are zeros.
-INLINE void copy_block(const int format, __global const void *array, const long first, const Matrix *matrix,
-                       const real scale, const int first_row, const int rows, const int height,
+INLINE void copy_block(const int format, __local const Operand *from,
+                       const int first_row, const int rows, const int height,
                        const int first_column, const int columns, const int width,
-                       __local real *to, const int to_row, const int to_column)
+                       const real scale, __local real *to, const int to_row, const int to_column)
 {
+    __global const void *array = from->array;
+    const long offset = from->offset, row_stride = from->row, column_stride = from->column;
     ROLLED for (int at = THREAD; at < height * width; at += THREADS) {
         const int row = first_row + at / width, column = first_column + at % width;
         real value = 0;
         if (row < rows && column < columns)
-            value = scale * load_element(format, array, first + row * matrix->row + column * matrix->column);
+            value = scale * load_element(format, array, offset + row * row_stride + column * column_stride);
         to[at / width * to_row + at % width * to_column] = value;
     }
 }
@@ -91,29 +111,29 @@ INLINE void multiply(real *sums, const int width, __local const real *left, cons
 
 // ---- Masks ----
 
-INLINE bool is_live(const Problem *problem, __global const uchar *mask, const uint row, const uint column)
+INLINE bool is_live(__local const Operand *mask, const uint row, const uint column)
 {
-    return mask[row * problem->mask.row + column * problem->mask.column];
+    return ((__global const uchar *)mask->array)[mask->offset + row * mask->row + column * mask->column];
 }
 
-// Whether any block that these queries and the step of keys from `key` meet is `live`. Without a mask, all are.
-INLINE bool has_block(const Problem *problem, __global const uchar *mask, const Range *queries, const uint key,
+// Whether any block that these queries and the step of keys from `key` meet is `live`. All are if `block` is 0.
+INLINE bool has_block(__local const Operand *mask, const uint block, const Range *queries, const uint key,
                       const uint limit, const bool live)
 {
-    if (!mask)
+    if (!block)
         return live;
-    const uint block = problem->mask_block, end = min(key + BLOCK_KEYS, limit);
+    const uint end = min(key + BLOCK_KEYS, limit);
     ROLLED for (uint row = queries->begin / block; row * block < queries->end; row++)
         ROLLED for (uint column = key / block; column * block < end; column++)
-            if (is_live(problem, mask, row, column) == live)
+            if (is_live(mask, row, column) == live)
                 return true;
     return false;
 }
 
-INLINE int next_live_key(const Problem *problem, __global const uchar *mask, const Range *queries, int key,
+INLINE int next_live_key(__local const Operand *mask, const uint block, const Range *queries, int key,
                          const int limit)
 {
-    while (key < limit && !has_block(problem, mask, queries, key, limit, true))
+    while (key < limit && !has_block(mask, block, queries, key, limit, true))
         key += BLOCK_KEYS;
     return key;
 }
@@ -135,10 +155,17 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
     const int first_value = get_group_id(1) * BLOCK_VALUES;
     const int limit = problem.causal ? min(queries.end, problem.keys) : problem.keys;
 
-    const long q_first = problem.q.offset + head[Q], k_first = problem.k.offset + head[K];
-    const long v_first = problem.v.offset + head[V];
-    if (mask)
-        mask += problem.mask.offset + head[MASK];
+    // Held in registers, these would take more of AMD's scalar ones than a score function leaves.
+    __local Operand operands[MASK + 1];
+    if (THREAD == 0) {
+        set_operand(operands + Q, q, &problem.q, head[Q]);
+        set_operand(operands + K, k, &problem.k, head[K]);
+        set_operand(operands + V, v, &problem.v, head[V]);
+        set_operand(operands + OUT, out, &problem.out, head[OUT]);
+        set_operand(operands + MASK, mask, &problem.mask, head[MASK]);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const uint block = mask ? problem.mask_block : 0;
 
     real output[TILE_QUERIES * TILE_VALUES], total[TILE_QUERIES], greatest[TILE_QUERIES];
     EACH_ROW(i) {
@@ -146,11 +173,11 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
         EACH_COLUMN(j, TILE_VALUES) output[i * TILE_VALUES + j] = 0;
     }
     if (QUERY_DEPTH > STEP)
-        copy_block(Q_FORMAT, q, q_first, &problem.q, scale, queries.begin, queries.end, BLOCK_QUERIES,
-                   0, problem.depth, QUERY_DEPTH, query_rows, QUERY_ROW, 1);
+        copy_block(Q_FORMAT, operands + Q, queries.begin, queries.end, BLOCK_QUERIES,
+                   0, problem.depth, QUERY_DEPTH, scale, query_rows, QUERY_ROW, 1);
 
-    for (int first_key = next_live_key(&problem, mask, &queries, 0, limit); first_key < limit;
-         first_key = next_live_key(&problem, mask, &queries, first_key + BLOCK_KEYS, limit)) {
+    for (int first_key = next_live_key(operands + MASK, block, &queries, 0, limit); first_key < limit;
+         first_key = next_live_key(operands + MASK, block, &queries, first_key + BLOCK_KEYS, limit)) {
         const int end_key = min(first_key + BLOCK_KEYS, limit);
 
         real scores[TILE_QUERIES * TILE_KEYS];
@@ -158,16 +185,16 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
         ROLLED for (int d = 0; d < problem.depth; d += STEP) {
             barrier(CLK_LOCAL_MEM_FENCE);
             if (QUERY_DEPTH == STEP)
-                copy_block(Q_FORMAT, q, q_first, &problem.q, scale, queries.begin, queries.end, BLOCK_QUERIES,
-                           d, problem.depth, STEP, query_rows, QUERY_ROW, 1);
-            copy_block(K_FORMAT, k, k_first, &problem.k, 1, first_key, end_key, BLOCK_KEYS,
-                       d, problem.depth, STEP, stage, 1, STAGE_ROW);
+                copy_block(Q_FORMAT, operands + Q, queries.begin, queries.end, BLOCK_QUERIES,
+                           d, problem.depth, STEP, scale, query_rows, QUERY_ROW, 1);
+            copy_block(K_FORMAT, operands + K, first_key, end_key, BLOCK_KEYS,
+                       d, problem.depth, STEP, 1, stage, 1, STAGE_ROW);
             barrier(CLK_LOCAL_MEM_FENCE);
             multiply(scores, TILE_KEYS, query_rows + (QUERY_DEPTH > STEP ? d : 0), QUERY_ROW, stage, false);
         }
 
         // One bit for each of this thread's scores that is hidden.
-        const bool has_dead_block = has_block(&problem, mask, &queries, first_key, limit, false);
+        const bool has_dead_block = has_block(operands + MASK, block, &queries, first_key, limit, false);
         const bool hides = has_dead_block || end_key - first_key < BLOCK_KEYS ||
                            (problem.causal && end_key - 1 > queries.begin);
         uint hidden = 0;
@@ -175,7 +202,7 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             const int query = min(queries.begin + ROW(at / TILE_KEYS), queries.end - 1);
             const int key = first_key + COLUMN(at % TILE_KEYS, TILE_KEYS);
             if (key >= end_key || (problem.causal && key > query) ||
-                (has_dead_block && !is_live(&problem, mask, query / problem.mask_block, key / problem.mask_block)))
+                (has_dead_block && !is_live(operands + MASK, query / block, key / block)))
                 hidden |= 1u << at;
         }
 #define IS_HIDDEN(i, j) (hidden >> ((i) * TILE_KEYS + (j)) & 1)
@@ -196,12 +223,12 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             real most = LOWEST;
             UNROLLED for (int lane = 0; lane < LANES; lane++)
                 most = fmax(most, by_lane[ROW(i) * LANES + lane]);
-            const real kept = exp(greatest[i] - most);
+            const real kept = EXP(greatest[i] - most);
             greatest[i] = most;
             total[i] *= kept;
             EACH_COLUMN(j, TILE_VALUES) output[i * TILE_VALUES + j] *= kept;
             EACH_COLUMN(j, TILE_KEYS) {
-                const real weight = exp(scores[i * TILE_KEYS + j] - most);
+                const real weight = EXP(scores[i * TILE_KEYS + j] - most);
                 total[i] += weight;
                 weights[ROW(i) * WEIGHT_ROW + COLUMN(j, TILE_KEYS)] = IS_HIDDEN(i, j) ? HIDDEN : weight;
             }
@@ -209,8 +236,8 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
 
         ROLLED for (int key = first_key; key < end_key; key += STEP) {
             barrier(CLK_LOCAL_MEM_FENCE);
-            copy_block(V_FORMAT, v, v_first, &problem.v, 1, key, end_key, STEP,
-                       first_value, problem.value_depth, BLOCK_VALUES, stage, STAGE_ROW, 1);
+            copy_block(V_FORMAT, operands + V, key, end_key, STEP,
+                       first_value, problem.value_depth, BLOCK_VALUES, 1, stage, STAGE_ROW, 1);
             barrier(CLK_LOCAL_MEM_FENCE);
             if (hides)
                 multiply(output, TILE_VALUES, weights + (key - first_key), WEIGHT_ROW, stage, true);
@@ -230,8 +257,8 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             const int column = first_value + COLUMN(j, TILE_VALUES);
             // A query that saw no key has no weights, and gets zeros.
             if (query < queries.end && column < problem.value_depth)
-                store_element(sum == 0 ? 0 : output[i * TILE_VALUES + j] / sum, out,
-                              problem.out.offset + head[OUT] + query * problem.out.row + column);
+                store_element(sum == 0 ? 0 : output[i * TILE_VALUES + j] / sum, (__global void *)operands[OUT].array,
+                              operands[OUT].offset + query * operands[OUT].row + column);
         }
     }
 }

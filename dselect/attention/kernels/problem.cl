@@ -23,12 +23,13 @@ typedef struct {
 
 typedef struct {
     Matrix q, k, v, out, mask;
-    int heads, queries, keys, depth, value_depth;
-    int causal, mask_block;
+    int heads, queries, keys, depth, value_depth, mask_block;
 
     // A tile is the queries that one work-group takes at a time. None crosses the edge of a band, so with
     // bands of `mask_block` rows, all queries of a tile have the same blocks live.
     int band_rows, tiles_per_band, tiles;
+
+    int causal;
 } Problem;
 
 #define ATTENTION_PARAMS                                                                               \
