@@ -1,18 +1,20 @@
 """`matmul` against NumPy, as a user calls it: its own choice of device, and all of its overhead.
 
-python benchmarks/matmul.py [tiny] [plain] [special] [split]
+python benchmarks/matmul.py [tiny] [plain] [special] [launch] [split]
 """
 
+import statistics
 import sys
 import time
 import timeit
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from harness import Figure, describe_machine, interleaved, print_figures, read_rows
 
 import dselect as ds
-from dselect.gemm import matmul
+from dselect.gemm import matmul, resident
 
 WARM_UP_CALLS = 3
 SHAPES = 12
@@ -122,6 +124,76 @@ def special():
         yield race(f"float16, {size}^3, over casting", by_casting, partial(matmul, a, b), 1.3)
 
 
+def launch():
+    """The time outside the kernel for a fused call with a resident, beside a bare launch of that very kernel."""
+    import pyopencl as cl
+
+    queue = next(each for each in ds.discover().values() if isinstance(each, cl.CommandQueue))
+    with ds.FixedResourcePolicy([queue]) as fixed, ds.EarliestFinishPolicy([queue]) as earliest:
+        for m, n, k in (128, 512, 384), (1024, 700, 512):
+            a, weights, bias = normal(m, k), resident(normal(k, n)), normal(n)
+            ours = partial(matmul, a, weights, epilogue=lambda z, bias=bias: np.maximum(z + bias, 0))
+            calls = {"no policy": ours, "a fixed resource": partial(ours, policy=fixed)}
+            calls["earliest finish"] = partial(ours, policy=earliest)
+            seconds = outside_the_kernel({"bare": bare_launch(warm(calls["a fixed resource"])), **calls})
+            bare = seconds.pop("bare")
+            for name, each in seconds.items():
+                yield Figure(
+                    f"Outside the kernel, {m} x {n} x {k}, {name}, over bare PyOpenCL",
+                    each / bare,
+                    at_most=2,
+                    note=f"{each * 1e6:.0f} us against {bare * 1e6:.0f} us",
+                )
+
+
+def bare_launch(call):
+    """The least that PyOpenCL needs to repeat the call's launch: a result, buffers, arguments and a wait."""
+    import pyopencl as cl
+
+    from dselect.gemm.device import cpu_launch
+
+    with mock.patch.object(cpu_launch, "run_kernel", wraps=cpu_launch.run_kernel) as spy:
+        call()
+    if not spy.called:
+        sys.exit("this part needs PoCL's driver for the host's processor")
+    queue, kernel, groups, *arguments = spy.call_args.args
+    context = queue.context
+    hosts = {i: (each.flags, each.hostbuf) for i, each in enumerate(arguments) if isinstance(each, cl.Buffer)}
+    hosts = {i: host for i, host in hosts.items() if host[1].dtype == np.float32}  # the rest are kept
+
+    def bare():
+        for index, (flags, array) in hosts.items():
+            memory = array if flags & cl.mem_flags.READ_ONLY else np.empty_like(array)
+            arguments[index] = cl.Buffer(context, flags, hostbuf=memory)
+        kernel.set_args(*arguments)
+        cl.enqueue_nd_range_kernel(queue, kernel, (groups,), (1,)).wait()
+
+    return bare
+
+
+def outside_the_kernel(contestants, rounds=6, calls=25):
+    """The median of each one's time less its kernel's, by the kernel's own events."""
+    import pyopencl as cl
+
+    events, enqueue, seconds = [], cl.enqueue_nd_range_kernel, {name: [] for name in contestants}
+
+    def enqueue_and_note(*args, **kwargs):
+        events.append(enqueue(*args, **kwargs))
+        return events[-1]
+
+    with mock.patch.object(cl, "enqueue_nd_range_kernel", enqueue_and_note):
+        for name, call in [each for each in contestants.items() for _ in range(calls)] * rounds:
+            started = time.perf_counter()
+            call()
+            elapsed = time.perf_counter() - started
+            if events:  # with no policy, NumPy has its turns too
+                seconds[name].append(
+                    elapsed - sum(each.profile.end - each.profile.start for each in events) / 1e9
+                )
+            events.clear()
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
 def split():
     import pyopencl as cl
 
@@ -148,7 +220,7 @@ def split():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tiny, plain, special, split)}
+    parts = {part.__name__: part for part in (tiny, plain, special, launch, split)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     print(describe_machine(), end="\n\n")

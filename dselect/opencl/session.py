@@ -54,6 +54,28 @@ def _scalar_type(argument: object) -> Any:
     return argument.dtype if isinstance(argument, np.generic) else None
 
 
+def _set_arguments(kernel: cl.Kernel, args: tuple[Any, ...]) -> None:
+    if "_dselect_typed" not in vars(kernel):  # Left to guess, PyOpenCL takes 7 us for each scalar.
+        kernel.set_scalar_arg_dtypes([_scalar_type(argument) for argument in args])
+        vars(kernel)["_dselect_typed"] = True
+    kernel.set_args(*args)
+
+
+def run_kernel(queue: cl.CommandQueue, kernel: cl.Kernel, groups: int, *args: Any) -> None:
+    """A whole session of one kernel, with one work-item a group, on buffers that need no copies."""
+    _set_arguments(kernel, args)
+    event = None
+    try:
+        event = cl.enqueue_nd_range_kernel(queue, kernel, (groups,), (1,))
+        event.wait()
+    except BaseException:
+        with Session(
+            queue
+        ) as session:  # It knows how to wait for what has started, and what a failure means.
+            session._events.append(event or cl.enqueue_marker(queue))
+        raise
+
+
 class Session:
     """A chain of commands, and all that must stay alive until they have ended.
 
@@ -114,10 +136,7 @@ class Session:
         self, kernel: cl.Kernel, global_size: tuple[int, ...], local_size: tuple[int, ...], *args: Any
     ) -> None:
         """Run `kernel` after all that came before. Arguments are buffers, `None`, NumPy scalars or bytes."""
-        if "_dselect_typed" not in vars(kernel):  # Left to guess, PyOpenCL takes 7 us for each scalar.
-            kernel.set_scalar_arg_dtypes([_scalar_type(argument) for argument in args])
-            vars(kernel)["_dselect_typed"] = True
-        kernel.set_args(*args)
+        _set_arguments(kernel, args)
         event = cl.enqueue_nd_range_kernel(
             self.queue, kernel, global_size, local_size, wait_for=self._after()
         )

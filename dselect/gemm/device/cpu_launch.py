@@ -15,7 +15,7 @@ from dselect.gemm.product import Mask, Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, element_strides
 from dselect.opencl.scratch import give_back_scratch, take_scratch
-from dselect.opencl.session import DeviceArray, Session
+from dselect.opencl.session import DeviceArray, Session, run_kernel
 from dselect.opencl.workspace import Workspace, workspace
 
 _FOUR_STRIDES = struct.Struct("16q")
@@ -128,10 +128,11 @@ class InPlaceLaunch(Launch):
 
         scratch = take_scratch(space, self.plan.scratch_bytes)
         kernel = programs.kernel(queue, self.source, "multiply")
-        scales = real(product.alpha), real(product.beta)
-        arguments = self._plan, scratch, a, b, None, out, addend, None, *scales, *captured
-        with Session(queue) as session:
-            session.launch(kernel, (self.plan.workers,), (1,), *arguments)
+        alpha, beta = real(product.alpha), real(product.beta)
+        run_kernel(
+            queue, kernel, self.plan.workers, self._plan, scratch, a, b, None, out, addend, None, alpha, beta,
+            *captured,
+        )  # fmt: skip
         give_back_scratch(space, scratch)
 
 
