@@ -125,7 +125,7 @@ def special():
 
 
 def launch():
-    """The time outside the kernel for a fused call with a resident, beside a bare launch of that very kernel."""
+    """The time outside the kernel for a fused call with a resident, beside a bare launch of that kernel."""
     import pyopencl as cl
 
     queue = next(each for each in ds.discover().values() if isinstance(each, cl.CommandQueue))

@@ -224,7 +224,7 @@ def resident(array: Any) -> Resident:
             f"resident() was given a {source.ndim}-dimensional array of {source.dtype}; "
             "pass a vector, a matrix or a batch of matrices of numbers"
         )
-    return Resident.wrap(snapshot(source, source.dtype.newbyteorder("=")), "")
+    return Resident.wrap(snapshot(source, np.result_type(source.dtype)), "")
 
 
 def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:

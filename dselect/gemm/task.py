@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dselect.core.policy import PolicyBase
@@ -31,13 +33,11 @@ class Gemm(Operation[Call]):
         return _run_in_numpy(call)
 
     def run_on_queue(self, queue: cl.CommandQueue, call: Call) -> Any:
-        from dselect.gemm.device.plans import multiply  # late, as it imports PyOpenCL
-
         if call.prologue is not None:
             dtype, call = call.dtype, resolve_prologue(call)
             if call.dtype != dtype and self.device_refusal(queue.device, call):
                 return execute(call, host.multiply)
-        return execute(call, partial(multiply, queue, call.config), queue)
+        return execute(call, partial(_plans().multiply, queue, call.config), queue)
 
     def run_through(self, policy: PolicyBase, call: Call) -> Any:
         if split.may_split(policy, call):
@@ -71,6 +71,11 @@ def _cpu(a: Any, b: Any, out: Any = None, **options: Any) -> Any:
 
 def _opencl(queue: cl.CommandQueue, /, a: Any, b: Any, out: Any = None, **options: Any) -> Any:
     return gemm.run_on_queue(queue, parse(a, b, out, **options))
+
+
+@cache
+def _plans() -> ModuleType:
+    return import_module("dselect.gemm.device.plans")  # late, as it imports PyOpenCL
 
 
 # Raise the version when a kernel's speed changes much, to leave stored timings behind.

@@ -63,9 +63,9 @@ def on_host(operand: Operand) -> Array:
 
 def for_queue(queue: cl.CommandQueue | None, operand: Operand) -> Array | DeviceView:
     """The copy in the device's own memory if it has one, and otherwise the host's."""
-    if not isinstance(operand, Resident):
+    if isinstance(operand, np.ndarray):
         return operand
-    if queue is not None and (space := own_memory(queue)) is not None:
+    if queue is not None and operand.copies.plain and (space := own_memory(queue)) is not None:
         array = operand.copy_in(space)
         if array is not None:
             return DeviceView.of(queue, array)
