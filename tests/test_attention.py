@@ -92,6 +92,14 @@ def test_leading_axes_broadcast(run):
     check(run, normal(20, 8), normal(30, 8), normal(4, 30, 5))
 
 
+def test_heads_of_one_query_may_share_their_keys(run):
+    q, k, v = normal(2, 3, 5, 1, 8), normal(2, 3, 1, 30, 8), normal(3, 1, 30, 5)
+    check(run, q, k, v)
+    check(run, q, k[0, 0, 0], v, causal=True)
+    for bias in normal(2, 1, 1, 1, 30), normal(5, 1, 30):
+        check(run, q, k, v, score=lambda s, bias=bias: s + bias)
+
+
 def test_heads_that_were_split_by_a_view_are_joined_by_one(run):
     q, k, v = normal(2, 10, 3, 4, 8).transpose(2, 0, 3, 1, 4)
     assert run(q, k, v).transpose(0, 2, 1, 3).flags.c_contiguous

@@ -41,13 +41,13 @@ def _attend(call: Call, queue: cl.CommandQueue | None) -> Any:
 
         problem = _problem(call, score, queue)
         try:
-            runner.attend(queue, problem)
+            runner.attend(queue, problem.with_heads_as_queries())
         except NotFusable as reason:
             note(f"it ran in NumPy, as the score function cannot be fused: {reason}")
         else:
             return problem.out
     problem = _problem(call, score, None)
-    host.attend(problem)
+    host.attend(problem.with_heads_as_queries())
     return problem.out
 
 
