@@ -42,7 +42,7 @@ class Mover:
         now = schedule.clock.read()
         troubled, self._troubled = self._troubled, {}
         if now >= self._check_at:
-            troubled |= {each: None for each in schedule.queueing if schedule.outlook(each)[1] >= LATE}
+            troubled |= dict.fromkeys(filter(schedule.is_late, schedule.queueing))
         for candidate in troubled:
             yield from self._offers_from(candidate, only_to_idle=False)
         if self._has_run_dry:
@@ -70,9 +70,11 @@ class Mover:
         is_failing = any(each.keeps_failing and each.profile is booking.forecast.profile for each in on_offer)
         is_needed = is_failing or lateness >= LATE
         safe = set(on_offer)
-        if not (is_failing or schedule.has_stalled(here)) and decision.family.sizes.are_scattered:
-            # Without `work`, an overrun may only be a large call, and so may this one.
-            safe = {each for each in on_offer if not FAR_SLOWER * own < each.seconds < math.inf}
+        if not (is_failing or schedule.has_stalled(here)):
+            safe = set(schedule.without_gambles(decision, decision.forecasts))
+            if decision.family.sizes.are_scattered or decision.case.size is None:
+                # Without `work`, an overrun may only be a large call, and so may this one.
+                safe = {each for each in safe if not FAR_SLOWER * own < each.seconds < math.inf}
 
         def finish(each: Forecast) -> float:
             """A resource that has never been timed is better than none."""

@@ -11,6 +11,7 @@ from dselect.policies.planning.burst import Burst
 from dselect.policies.planning.clock import Clock
 from dselect.timing.decision import Decision
 from dselect.timing.forecast import Forecast
+from dselect.timing.profile import Basis
 
 # How long a large task waits for a first timing, before it goes to a resource of which nothing is known.
 BLIND_WAIT_SECONDS = 0.25
@@ -25,6 +26,8 @@ SWITCH_SECONDS = 0.003
 
 # Between resources that differ by less, keeping unknown calls off the slower one loses more than it saves.
 FAR_SLOWER = 8.0
+# A call is large from this many times its task's mean.
+LARGE = 3.0
 # Waking a thread can take this long, which makes no resource late.
 _LEAST_GRACE_SECONDS = 0.001
 # On a real clock, each look at the time starts a thread.
@@ -91,6 +94,12 @@ class Schedule:
         ]
         return sum(waits) if waits else None
 
+    def is_late(self, candidate: Candidate) -> bool:
+        """A call that had never been timed there may simply be large, so it takes a stall."""
+        if all(each.forecast.basis is Basis.SAME_CALLS for each in self.backlogs[candidate.index].running):
+            return self.outlook(candidate)[1] >= LATE
+        return self.has_stalled(candidate)
+
     def has_stalled(self, candidate: Candidate) -> bool:
         now = self.clock.seconds
         if now - self.heard_at[candidate.index] < STALLED_SECONDS:
@@ -103,9 +112,19 @@ class Schedule:
         return self.backlogs[candidate.index].count_ahead(priority if candidate.can_take_back else -math.inf)
 
     def without_gambles(self, decision: Decision, forecasts: Sequence[Forecast]) -> Sequence[Forecast]:
-        """Leave out a far slower resource if the call is of unknown size, and may be large enough to hurt."""
-        sizes = decision.family.sizes
-        if decision.case.size is not None or not self.burst.in_flight or not sizes.are_scattered:
+        """Without `work`, keep calls that are or may be large off resources that are or may be far slower."""
+        family, case = decision.family, decision.case
+        if case.work is not None or not self.burst.in_flight:
+            return forecasts
+        measured = [each.seconds for each in forecasts if each.basis is Basis.SAME_CALLS]
+        if min(measured, default=0.0) > LARGE * family.mean_seconds:
+            return [
+                each
+                for each in forecasts
+                if each.basis is Basis.SAME_CALLS or (case.size is not None and each.profile.level is not None)
+            ]
+        sizes = family.sizes
+        if case.size is not None or not sizes.are_scattered:
             return forecasts
         profiles = [each.profile for each in forecasts]
         if_largest = [sizes.largest * (each.level or 0.0) * each.speed_factor.value for each in profiles]
