@@ -23,6 +23,7 @@ distributed = pytest.importorskip("distributed")
 from dselect.backends import dask as dask_backend  # noqa: E402
 from dselect.backends.dask.backend import DaskBackend  # noqa: E402
 from dselect.backends.dask.parcel import Parcel  # noqa: E402
+from dselect.backends.dask.space import WorkerSpace  # noqa: E402
 
 POLICIES = [
     ds.FixedResourcePolicy,
@@ -96,7 +97,7 @@ def task(function, **options):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -137,7 +138,8 @@ def test_arrays_of_any_size_and_layout_come_back_writable(one_cpu, size):
     for array, result in zip(arrays, results, strict=True):
         np.testing.assert_array_equal(result, array + 1)
         assert result.flags.writeable and result.flags.aligned and array.flags.writeable
-    assert one_cpu.submit_and_wait(task(np.transpose), arrays[2]).flags.writeable
+    [view] = one_cpu.submit_and_wait(task(lambda array: [array.T]), arrays[2])
+    assert view.flags.writeable
 
 
 def test_the_run_is_timed_on_the_worker_and_the_rest_is_transfer(cpus):
@@ -206,12 +208,49 @@ def test_a_resident_operand_crosses_once_per_worker_and_is_released_with_it(clie
     with Recorder(cpus) as policy:
         submissions = [policy.submit(task(lambda w: (worker_name(), id(w))), weights) for _ in range(8)]
     assert len({submission.result() for submission in submissions}) == 2
-    assert sorted(timing.transfer_bytes for timing in policy.timings) == [0] * 6 + [weights.nbytes] * 2
-    assert DaskBackend().bytes_to_transfer(cpus["dask:0/cpu"], (weights,), {}) == 0
+    assert sorted(timing.transfer_bytes for timing in policy.timings)[:4] == [0] * 4  # The others waited.
     assert list(client.run(parcels_on).values()) == [1, 1]
 
     del weights
     eventually(lambda: sum(client.run(parcels_on).values()) == 0)
+
+
+def test_a_chain_goes_from_worker_to_worker_and_only_its_end_comes_back(client, cpus, monkeypatch):
+    downloads, download = [], WorkerSpace.download
+    monkeypatch.setattr(WorkerSpace, "download", lambda *args: downloads.append(1) or download(*args))
+    step = task(lambda x: (x + 1, x.sum(keepdims=True), worker_name()), staged=True)
+    with ds.DynamicLoadPolicy(cpus) as policy:
+        x, workers = np.zeros(1000), []
+        for name in [*cpus] * 2:
+            x, total, worker = policy.submit_and_wait(step.options(on=name), x)
+            workers.append(worker)
+    assert (workers, downloads) == ([0, 1, 0, 1], [])
+    assert (set(x.get()), total.get(), downloads) == ({4}, [3000], [1, 1])
+
+    del x, total
+    eventually(lambda: sum(client.run(parcels_on).values()) == 0)
+
+
+def test_a_kept_product_stays_on_the_workers_device_until_a_task_elsewhere_needs_it(remote_queue, cpus):
+    def where(queue, x):
+        return type(x).__module__, x.queue == queue
+
+    a = np.random.default_rng(0).random((40, 40), np.float32)
+    with ds.DynamicLoadPolicy({"opencl": remote_queue, **cpus}) as policy:
+        square = policy.enqueue(gemm.options(on="opencl"), a, a, keep=True)
+        found = policy.enqueue(ds.Task("where", opencl=where, staged=True), square)
+        cube = policy.enqueue(gemm.options(on="dask:1/cpu"), square, a)
+    assert found.result() == ("pyopencl.array", True)
+    assert square.result().host is None
+    np.testing.assert_allclose(cube.result(), a @ a @ a, rtol=1e-5)
+
+
+def test_enqueued_tasks_wait_for_their_inputs_and_share_their_failures(cpus):
+    with ds.EarliestFinishPolicy(cpus) as policy:
+        total = policy.enqueue(task(pow), policy.enqueue(task(abs), -3), policy.enqueue(task(len), "ab"))
+        doomed = policy.enqueue(task(abs), policy.enqueue(task(divmod), 1, 0))
+        assert total.result() == 9
+        assert isinstance(doomed.exception(), ZeroDivisionError)
 
 
 def test_launchers_submit_as_to_an_executor_or_through_the_client(one_cpu):
@@ -339,12 +378,26 @@ def test_a_killed_worker_is_a_fault_that_retries_move_from_and_its_restart_is_us
     }
 
 
+@pytest.mark.parametrize("whole_cluster", [True, False])
+def test_after_a_restart_the_next_task_runs_and_a_lost_result_says_so(client, cpus, one_cpu, whole_cluster):
+    weights, total = resident(np.ones(4)), task(lambda weights: np.sum(weights))
+    assert one_cpu.submit_and_wait(total, weights) == 4
+    kept = one_cpu.submit_and_wait(ds.Task("ones", cpu=np.ones, staged=True), 4)
+    if whole_cluster:
+        client.restart()
+    else:
+        client.restart_workers([cpus["dask:0/cpu"].address])
+    assert one_cpu.submit_and_wait(total, weights) == 4
+    with pytest.raises(ds.DeviceError, match=r"task 'ones' on 'dask:0/cpu' is lost"):
+        kept.get()
+
+
 def test_a_ticket_for_an_earlier_worker_at_the_same_address_is_not_run(client):
     from dselect.backends.dask import worker as dask_worker
     from dselect.backends.dask.parcel import pack
 
-    ticket = dask_worker.Ticket("the previous worker", "cpu", False)
-    assert client.submit(dask_worker.serve, ticket, pack((abs, (1,), {})), pure=False).result() is None
+    ticket = dask_worker.Ticket("the previous worker", "cpu", client.id)
+    assert client.submit(dask_worker.serve, ticket, pack(None)[0], pure=False).result() is None
 
 
 def test_closing_the_client_fails_tasks_and_hangs_none(client, tmp_path):

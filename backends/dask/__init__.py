@@ -9,6 +9,6 @@ except ModuleNotFoundError as missing:
         name=missing.name,
     ) from missing
 
-from dselect.backends.dask.backend import resources
+from dselect.backends.dask.discovery import resources
 
 __all__ = ["resources"]

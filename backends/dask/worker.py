@@ -4,23 +4,26 @@ import asyncio
 import functools
 import threading
 import time
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import distributed
 import numpy as np
 
-from dselect.backends.dask.parcel import Parcel, pack
+from dselect.backends.dask.parcel import KeptParcel, Parcel, pack
 from dselect.backends.discovery import HOST_NAME, discover
 from dselect.backends.executor import processor_name
-from dselect.backends.remote import Elsewhere, run_and_time
+from dselect.backends.remote import Elsewhere, Ran, run_and_time
 from dselect.backends.remote_errors import PackedError
 from dselect.core.backend import HOST_PROCESSOR, BackendBase, backend_for
 from dselect.core.context import Scope
 from dselect.core.errors import DeviceError
+from dselect.core.task import Task
+from dselect.data import Resident
 
 # What a task's `accepts` is likely to ask of `queue.device`.
 _DEVICE_PROPERTIES = (
@@ -54,21 +57,31 @@ class DeviceInfo:
     properties: SimpleNamespace | None
 
 
-class Ticket:
-    """Says where a call is to run. Unpickling it notes when the call reached the worker."""
+class Call(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_staged: bool = False
+    passes_queue: bool = True
 
-    def __init__(self, worker_id: str, device: str, passes_queue: bool) -> None:
+
+class Ticket:
+    """Says where a call is to run, and for whom. Unpickling it notes when the call reached the worker."""
+
+    def __init__(self, worker_id: str, device: str, client_id: str) -> None:
         self.worker_id = worker_id
         self.device = device
-        self.passes_queue = passes_queue
+        self.client_id = client_id
         self.arrived_at = time.perf_counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ticket, (self.worker_id, self.device, self.passes_queue)
+        return Ticket, (self.worker_id, self.device, self.client_id)
 
 
-Reply = tuple[Parcel | PackedError, float]
-"""A call's `Ran` or its error, and the seconds that it waited behind other tasks on the worker.
+Reply = tuple[Parcel | PackedError, float, list[tuple[str, tuple[int, ...], np.dtype[Any]]]]
+"""A call's `Ran` or its error; the seconds that it waited behind other tasks on the worker; and the key,
+shape and dtype of each result that has stayed there.
 
 A raised error would look like the cluster's. Only in a plain tuple does Dask see the parcel's buffers.
 """
@@ -86,38 +99,58 @@ async def describe(dask_worker: distributed.Worker) -> tuple[WorkerInfo, list[De
     return identify(dask_worker), [device.describe(name, threads) for name, device in devices.items()]
 
 
-def serve(ticket: Ticket, call: Parcel, *pinned: Parcel) -> Reply | None:
+def serve(ticket: Ticket, packed_call: Parcel, *residents: Parcel) -> Reply | None:
     """The Dask task. None means that the ticket is for an earlier worker at this address."""
-    if distributed.get_worker().id != ticket.worker_id:
+    worker = distributed.get_worker()
+    if worker.id != ticket.worker_id:
         return None  # Dask repeats the tasks of a worker that died, but ours run once.
     waited_seconds = time.perf_counter() - ticket.arrived_at
     device = _devices().get(ticket.device)
     if device is None:
-        return PackedError(DeviceError(f"the restarted Dask worker has no device {ticket.device!r}")), 0.0
+        return PackedError(DeviceError(f"the restarted Dask worker has no device {ticket.device!r}")), 0.0, []
     if device.is_opencl:
         distributed.secede()  # Waiting for a device should not keep a thread from the worker's CPU tasks.
     try:
-        function, args, kwargs = call.open([parcel.open() for parcel in pinned])
-        _make_read_only((*args, *kwargs.values()))
-        if device.is_opencl:
-            function = functools.partial(device.call, function, ticket.passes_queue)
+        call: Call = packed_call.open([parcel.open() for parcel in residents])
+        _make_read_only((*call.args, *call.kwargs.values()))
         ready_at = time.perf_counter()
         with device.turn:
             waited_seconds += time.perf_counter() - ready_at
-            ran = run_and_time(
-                Scope(device.resource, device.resource, device.backend), function, args, kwargs
-            )
+            ran = device.run(call)
+        parcel, kept = _pack_result(ran)
     except BaseException as error:
         if "read-only" in " ".join(text for text in error.args if isinstance(text, str)):
             error.add_note("A Dask worker has only a copy of an array argument: return the result instead.")
-        return PackedError(error, is_fault=device.backend.is_fault(error)), waited_seconds
-    if isinstance(ran.result, np.ndarray) and not ran.result.flags.writeable:  # A view of an argument.
-        ran = ran._replace(result=ran.result.copy())
+        return PackedError(error, is_fault=device.backend.is_fault(error)), waited_seconds, []
+    by_key = {f"dselect-kept-{uuid.uuid4().hex}": result for result in kept}
+    if kept:
+        asyncio.run_coroutine_threadsafe(_keep(worker, by_key, ticket), worker.loop.asyncio_loop).result()
+    return parcel, waited_seconds, [(key, result.shape, result.dtype) for key, result in by_key.items()]
+
+
+def _pack_result(ran: Ran) -> tuple[Parcel, list[Resident]]:
+    def stays(value: Any) -> bool:
+        return isinstance(value, Resident) and bool(value.copies.origin)  # A staged task or `keep` made it.
+
     try:
-        return pack(ran), waited_seconds
+        return pack(ran, stays, writable=True)  # A view of an argument is read-only here, but only here.
     except Exception as error:
         message = f"the task ran, but its result cannot be pickled to leave the Dask worker ({error})"
-        return PackedError(TypeError(f"{message}: return NumPy arrays or plain data")), waited_seconds
+        raise TypeError(f"{message}: return NumPy arrays or plain data") from None
+
+
+async def _keep(worker: distributed.Worker, results: dict[str, Resident], ticket: Ticket) -> None:
+    """What `scatter` does inside a task, but on behalf of the caller's client.
+
+    As a task's own result, each would need another task to set it apart, which would wait for a free thread,
+    and the scheduler would remember its whole ancestry.
+    """
+    worker.update_data({key: KeptParcel(result) for key, result in results.items()})
+    await worker.scheduler.update_data(
+        who_has={key: [worker.address] for key in results},
+        nbytes={key: result.nbytes for key, result in results.items()},
+        client=ticket.client_id,
+    )
 
 
 def _make_read_only(values: Iterable[Any], depth: int = 1) -> None:
@@ -139,13 +172,14 @@ class _Device:
     def is_opencl(self) -> bool:
         return self.backend.kind == "opencl"
 
-    def call(self, function: Any, passes_queue: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, call: Call) -> Ran:
         def without_queue(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+            return call.function(*args, **kwargs)
 
-        return self.backend.call_implementation(
-            self.resource, function if passes_queue else without_queue, args, kwargs
-        )
+        function = without_queue if self.is_opencl and not call.passes_queue else call.function
+        task = Task(call.name, staged=call.is_staged).extend(**{self.backend.kind: function})
+        scope = Scope(self.resource, self.resource, self.backend)
+        return run_and_time(scope, task.run, (self.resource, *call.args), call.kwargs)
 
     def describe(self, name: str, threads: int) -> DeviceInfo:
         if not self.is_opencl:

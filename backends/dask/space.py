@@ -1,0 +1,61 @@
+"""A Dask worker's memory, as a space whose arrays are futures.
+
+A worker's devices share it. What lies on which of them is the business of the worker's own dselect.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import distributed
+import numpy as np
+
+from dselect.backends.dask.link import Link
+from dselect.backends.dask.parcel import pack
+from dselect.data import MemorySpace, Resident
+from dselect.data.space import Array
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteArray:
+    """A parcel of one `Resident`, on a worker. Dask frees it once the future is dropped."""
+
+    space: WorkerSpace
+    future: distributed.Future
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class WorkerSpace(MemorySpace):
+    """It has no capacity, since a worker that runs short spills to its disk."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def holds(self, value: Any) -> bool:
+        # The scheduler cancels a future whose data went with its worker.
+        return isinstance(value, RemoteArray) and value.space is self and value.future.status == "finished"
+
+    def upload(self, array: Array) -> RemoteArray:
+        parcel, _ = pack(Resident.wrap(array.view(), ""))
+        return RemoteArray(self, self.link.scatter(parcel), array.shape, array.dtype)
+
+    def download(self, value: RemoteArray) -> Array:
+        resident: Resident = self.link.result_of(value.future).open()
+        return resident.get()
+
+    def can_fetch(self, source: MemorySpace) -> bool:
+        return isinstance(source, WorkerSpace) and source.link.client is self.link.client
+
+    def fetch(self, source: MemorySpace, value: RemoteArray) -> RemoteArray:
+        self.link.replicate(value.future)
+        return replace(value, space=self)
+
+    def __str__(self) -> str:
+        return f"Dask worker {self.link.worker.name}"
