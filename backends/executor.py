@@ -3,10 +3,11 @@
 import os
 import platform
 import sys
+import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from dselect.backends.remote import (
     Portability,
     Ran,
     finish_with,
+    functions_for,
     has_out,
     run_and_time,
 )
@@ -25,7 +27,6 @@ from dselect.backends.remote_errors import PackedError
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR, BackendBase
 from dselect.core.context import Scope
-from dselect.core.errors import NoResourceError
 from dselect.core.interrupts import exposed, shielded
 from dselect.core.job import Job
 from dselect.core.task import Task
@@ -38,6 +39,8 @@ class HostExecutor(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(max_workers=1, thread_name_prefix="dselect-cpu")
+        self.turn = threading.RLock()
+        """Held by whoever runs a task for it: its worker, or a caller who would only sit and wait."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         try:
@@ -71,11 +74,15 @@ class ThreadBackend(_CpuBackend):
     def accepts(self, resource: Any) -> bool:
         return _is_thread_pool(resource)
 
+    def caller_turn(self, resource: Executor) -> AbstractContextManager[Any] | None:
+        return resource.turn if isinstance(resource, HostExecutor) else None
+
     def submit(self, resource: Executor, job: Job) -> None:
         if job.is_launcher:
             _launch(job)
         else:
-            resource.submit(job.execute).add_done_callback(partial(_end_if_never_run, job))
+            future = resource.submit(job.execute, self.caller_turn(resource))
+            future.add_done_callback(partial(_end_if_never_run, job))
 
 
 class ExecutorBackend(_CpuBackend):
@@ -87,7 +94,8 @@ class ExecutorBackend(_CpuBackend):
     def call_refusal(
         self, resource: Any, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
-        return OUT_REFUSAL if runs_here(resource) is False and has_out(task, "cpu", args, kwargs) else None
+        functions = functions_for(task, "cpu") if runs_here(resource) is False else ()
+        return OUT_REFUSAL if any(has_out(function, "cpu", args, kwargs) for function in functions) else None
 
     def submit(self, resource: Executor, job: Job) -> None:
         if job.is_launcher:
@@ -101,6 +109,11 @@ class ExecutorBackend(_CpuBackend):
 
 
 class ProcessBackend(ExecutorBackend):
+    holds_only_enqueued = True
+
+    def handover_limit(self, resource: Executor) -> int:
+        return self.concurrency(resource)
+
     def accepts(self, resource: Any) -> bool:
         return _is_process_pool(resource)
 
@@ -193,7 +206,7 @@ class _Errand:
         self.job: Job | None = job
         self.pid = os.getpid()
         self.call = job.implementation, job.args, job.kwargs
-        self.has_out = has_out(job.task, "cpu", job.args, job.kwargs)
+        self.has_out = has_out(job.implementation, "cpu", job.args, job.kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"job": None}
@@ -203,7 +216,8 @@ class _Reply(NamedTuple):
     """Errors come back as values, since executors mangle some and are broken by others."""
 
     ran_here: bool
-    outcome: Ran | PackedError | BaseException
+    outcome: Ran | PackedError | BaseException | None
+    """None if it was not run, because of its `out`."""
 
 
 def _run(errand: _Errand) -> _Reply:
@@ -215,7 +229,7 @@ def _run(errand: _Errand) -> _Reply:
         except BaseException as error:
             return _Reply(True, error)
     if errand.has_out:
-        return _Reply(False, NoResourceError(f"the task has not run: its executor {OUT_REFUSAL}"))
+        return _Reply(False, None)
     try:
         return _Reply(False, run_and_time(Scope(Elsewhere()), *errand.call))
     except BaseException as error:
@@ -225,7 +239,9 @@ def _run(errand: _Errand) -> _Reply:
 def _finish_task(executor: Executor, job: Job, reply: _Reply) -> None:
     with suppress(TypeError):
         _seen_to_run_here[executor] = reply.ran_here
-    if isinstance(reply.outcome, Ran):
+    if reply.outcome is None:
+        job.refuse(OUT_REFUSAL)
+    elif isinstance(reply.outcome, Ran):
         finish_with(job, reply.outcome)
     else:
         job.fail(reply.outcome.unpack() if isinstance(reply.outcome, PackedError) else reply.outcome)

@@ -2,15 +2,19 @@
 
 import inspect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from dselect.core.context import Scope
 from dselect.core.job import Job
 from dselect.core.keys import unwrap
 from dselect.core.task import Task
+
+T = TypeVar("T")
+
+OUT_REFUSAL = "is another process, which would write to a copy of out= (use the returned array instead)"
 
 
 class Ran(NamedTuple):
@@ -51,20 +55,45 @@ def finish_with(job: Job, ran: Ran) -> None:
     )
 
 
-OUT_REFUSAL = "is another process, which would write to a copy of out= (use the returned array instead)"
-
-
-def has_out(task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def has_out(function: Callable[..., Any], kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call gives an array as `out`, by keyword, by position or through `functools.partial`."""
-    function = task.implementations[kind]
-    by_kind = _parameters.setdefault(task, {})
-    if kind not in by_kind:
-        by_kind[kind] = _parameter_names(function)[kind != "cpu" :]
-    out = (unwrap(function)[2] | dict(zip(by_kind[kind], args, strict=False)) | kwargs).get("out")
+    names = _remembered(_parameters, _parameter_names, function)[kind != "cpu" :]
+    out = (unwrap(function)[2] | dict(zip(names, args, strict=False)) | kwargs).get("out")
     return any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,)))
 
 
-_parameters: WeakKeyDictionary[Task, dict[str, list[str]]] = WeakKeyDictionary()
+def functions_for(task: Task, kind: str) -> Iterable[Callable[..., Any]]:
+    """All that a policy may choose among."""
+    return task.variants[kind].values() if kind in task.variants else [task.implementations[kind]]
+
+
+class Portability:
+    """Says which calls cannot go to another process. Each implementation is pickled once, to find out."""
+
+    def __init__(self, pickle: Callable[[Any], object]) -> None:
+        self._pickle = pickle
+        self._refusals: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+
+    def refusal(self, task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        for function in functions_for(task, kind):
+            if has_out(function, kind, args, kwargs):
+                return OUT_REFUSAL
+            if reason := _remembered(self._refusals, self.pickling_refusal, function):
+                return reason
+        return None
+
+    def pickling_refusal(self, function: Callable[..., Any], role: str = "the task") -> str | None:
+        try:
+            self._pickle(function)
+        except Exception as error:
+            return (
+                f"is another process, and {role} cannot be pickled ({error}): "
+                "use a top-level function that captures only plain data"
+            )
+        return None
+
+
+_parameters: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def _parameter_names(function: Callable[..., Any]) -> list[str]:
@@ -74,27 +103,10 @@ def _parameter_names(function: Callable[..., Any]) -> list[str]:
         return []
 
 
-class Portability:
-    """Says which calls cannot go to another process. Each implementation is pickled once, to find out."""
-
-    def __init__(self, pickle: Callable[[Any], object]) -> None:
-        self._pickle = pickle
-        self._known: WeakKeyDictionary[Task, dict[str, str | None]] = WeakKeyDictionary()
-
-    def refusal(self, task: Task, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if has_out(task, kind, args, kwargs):
-            return OUT_REFUSAL
-        by_kind = self._known.setdefault(task, {})
-        if kind not in by_kind:
-            by_kind[kind] = self.pickling_refusal(task.implementations[kind], "the task")
-        return by_kind[kind]
-
-    def pickling_refusal(self, function: Callable[..., Any], role: str) -> str | None:
-        try:
-            self._pickle(function)
-        except Exception as error:
-            return (
-                f"is another process, and {role} cannot be pickled ({error}): "
-                "use a top-level function that captures only plain data"
-            )
-        return None
+def _remembered(answers: WeakKeyDictionary[Any, T], ask: Callable[[Any], T], function: Any) -> T:
+    try:
+        return answers[function]
+    except KeyError:
+        return answers.setdefault(function, ask(function))
+    except TypeError:  # It cannot be hashed, or referred to weakly.
+        return ask(function)

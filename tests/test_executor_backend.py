@@ -1,8 +1,10 @@
+import contextvars
 import multiprocessing
 import os
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -142,14 +144,35 @@ def test_out_is_filled_on_an_unknown_executor_of_threads():
     assert out.tolist() == [2, 2]
 
 
-def test_out_is_refused_on_an_unknown_executor_of_processes_which_is_then_passed_over(processes):
-    out, task, unknown = np.zeros(2), ds.Task("increment", cpu=increment), Wrapper(processes)
-    with ds.FixedResourcePolicy([unknown]) as policy, pytest.raises(ds.NoResourceError, match="copy of out"):
+def test_out_on_an_unknown_executor_of_processes_is_refused_or_goes_elsewhere(processes):
+    out, task = np.zeros(2), ds.Task("increment", cpu=increment)
+    with (
+        ds.FixedResourcePolicy([Wrapper(processes)]) as policy,
+        pytest.raises(ds.NoResourceError, match="out="),
+    ):
         policy.submit_and_wait(task, out)
-    with ThreadPoolExecutor(1) as threads, ds.RoundRobinPolicy([unknown, threads]) as policy:
+    with ThreadPoolExecutor(1) as threads, ds.RoundRobinPolicy([Wrapper(processes), threads]) as policy:
         for _ in range(2):
             policy.submit_and_wait(task, out=out)
     assert out.tolist() == [2, 2]
+
+
+def test_a_task_in_this_process_sees_a_copy_of_its_callers_context_variables(queue):
+    request = contextvars.ContextVar("request")
+    task = ds.Task("swap", cpu=lambda: request.set("new").old_value, opencl=lambda queue: request.get())
+    request.set("the caller's")
+    with ThreadPoolExecutor(1) as pool, ds.RoundRobinPolicy([pool, Wrapper(pool), queue]) as policy:
+        assert [policy.submit_and_wait(task) for _ in range(3)] == [request.get()] * 3 == ["the caller's"] * 3
+
+
+def test_enqueued_tasks_chain_on_processes_and_can_be_cancelled_until_they_leave(processes):
+    add = ds.Task("add", cpu=np.add, staged=True)
+    with ds.EarliestFinishPolicy([processes]) as policy:
+        policy.enqueue(ds.Task("sleep", cpu=time.sleep), 0.3)
+        unwanted = policy.enqueue(ds.Task("exit", cpu=os._exit), 1)
+        two = policy.enqueue(add, np.ones(3), 1)
+        assert unwanted.cancel()
+        assert policy.enqueue(add, two, two).result(20).get().tolist() == [4, 4, 4]
 
 
 class Picky(Exception):

@@ -159,6 +159,17 @@ def test_sub_devices_are_separate_silicon_and_whole_processors_are_not(cl_device
     assert [set(host) for host in hosts] == [{1}, {2}]
 
 
+def test_enqueued_tasks_wait_for_their_inputs_and_the_urgent_go_first(queue):
+    gate, order = threading.Event(), []
+    log = ds.Task("log", opencl=lambda queue, name: order.append(name) or name + "'s dependent")
+    with ds.FixedResourcePolicy([queue]) as policy:
+        policy.enqueue(ds.Task("block", opencl=lambda queue: gate.wait(10)).options(priority=2))
+        policy.enqueue(log, policy.enqueue(log, "plain"))
+        policy.enqueue(log.options(priority=1), "urgent")
+        gate.set()
+    assert order == ["urgent", "plain", "plain's dependent"]
+
+
 def driver_error(routine, code):
     return (cl.LogicError if code <= -30 else cl.RuntimeError)(cl._cl._ErrorRecord(routine, code, ""))
 

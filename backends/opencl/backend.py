@@ -1,6 +1,7 @@
 """PyOpenCL command queues, in order or out of order, on any context, device or sub-device."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pyopencl as cl
@@ -51,11 +52,13 @@ class OpenCLBackend(BackendBase):
         return is_device_fault(error) if isinstance(error, cl.Error) else super().is_fault(error)
 
     def submit(self, resource: cl.CommandQueue, job: Job) -> None:
-        lane = self._lanes.get(resource.int_ptr) or self._lanes.setdefault(resource.int_ptr, Lane(resource))
         if job.is_launcher:
-            lane.launch(job)
+            self._lane(resource).launch(job)
         else:
-            lane.enqueue(job)
+            self._lane(resource).enqueue(job)
+
+    def caller_turn(self, resource: cl.CommandQueue) -> AbstractContextManager[Any]:
+        return self._lane(resource).turns.task
 
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -76,3 +79,6 @@ class OpenCLBackend(BackendBase):
         for lane in self._lanes.values():
             lane.close()
         self._lanes.clear()
+
+    def _lane(self, queue: cl.CommandQueue) -> Lane:
+        return self._lanes.get(queue.int_ptr) or self._lanes.setdefault(queue.int_ptr, Lane(queue))

@@ -112,6 +112,9 @@ def _pocl_thread_settings() -> dict[str, str]:
     the setting lasts only while drivers load, and child processes decide for themselves.
     """
     chosen = {"POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys()
-    if sys.platform == "linux" and not chosen and os.sched_getaffinity(0) == set(range(os.cpu_count() or 0)):
-        return {"POCL_AFFINITY": "1"}
-    return {}
+    cores = os.cpu_count() or 0
+    limits = [os.environ.get(f"{library}_NUM_THREADS", "") for library in ("OMP", "OPENBLAS", "MKL")]
+    is_limited = any(limit.isdecimal() and int(limit) < cores for limit in limits)
+    if sys.platform != "linux" or chosen or is_limited or os.sched_getaffinity(0) != set(range(cores)):
+        return {}
+    return {"POCL_AFFINITY": "1"}

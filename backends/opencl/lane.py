@@ -40,10 +40,10 @@ class Lane:
         self._watcher = WorkerThread("dselect-opencl-events")
         self._other_watchers = WaitingThreads("dselect-opencl-events")
         with _turns_lock:
-            self._turns = _turns.setdefault(queue.int_ptr, _Turns())
+            self.turns = _turns.setdefault(queue.int_ptr, _Turns())
 
     def enqueue(self, job: Job) -> None:
-        self._runner.put(partial(job.execute, self._turns.task))
+        self._runner.put(partial(job.execute, self.turns.task))
 
     def launch(self, job: Job) -> None:
         queue = queues.current(self._queue)
@@ -62,7 +62,7 @@ class Lane:
 
     def _launch(self, queue: cl.CommandQueue, job: Job) -> None:
         result = error = None
-        with self._turns.launcher:
+        with self.turns.launcher:
             before = cl.enqueue_marker(queue) if self._is_profiling else None
             try:
                 result = job.run()
