@@ -1,4 +1,4 @@
-"""The built-in back ends. `dselect.backends.dask` is the only public module here."""
+"""The built-in back ends. `dselect.backends.dask` and `.torch` are the only public modules here."""
 
 import sys
 from collections.abc import Callable
@@ -20,18 +20,23 @@ __all__: list[str] = []
 _OPTIONAL: dict[str, Callable[[], BackendBase]] = {
     "pyopencl": lambda: import_module("dselect.backends.opencl").OpenCLBackend(),
     "dselect.backends.dask": lambda: import_module("dselect.backends.dask.backend").DaskBackend(),
+    "torch": lambda: import_module("dselect.backends.torch.backend").TorchBackend(),
 }
 
 
 def built_in() -> list[BackendBase]:
     """A fresh set for one policy, the catch-all last."""
-    optional = [make() for module, make in _OPTIONAL.items() if module in sys.modules]
+    optional = [make() for module, make in _OPTIONAL.items() if _is_imported(module)]
     return [*optional, ThreadBackend(), ProcessBackend(), ExecutorBackend(), DefaultBackend()]
 
 
 def shared() -> list[BackendBase]:
     """One set for `Task.run`, which only asks a back end to `call`, and so starts none of its threads."""
-    return _shared(*(name in sys.modules for name in _OPTIONAL))
+    return _shared(*map(_is_imported, _OPTIONAL))
+
+
+def _is_imported(module: str) -> bool:
+    return sys.modules.get(module) is not None
 
 
 @cache
@@ -50,6 +55,6 @@ registry.built_ins = registry.BuiltIns(built_in, shared, discover)
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "dask":
+    if name not in ("dask", "torch"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("dselect.backends.dask")
+    return import_module(f"{__name__}.{name}")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dselect.fusion.views import Array, broadcasts_to
+from dselect.fusion.views import Array, broadcasts_to, compact
 
 # The elementwise functions that are not ufuncs.
 _ELEMENTWISE = {
@@ -74,6 +74,18 @@ def record(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dty
                 f"{shape}; give it axes (..., queries, keys), with 1 where it does not vary"
             )
     return score
+
+
+def narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
+    """In the scores' dtype, so that a float64 bias fuses too. What was finite stays so."""
+    if array.dtype in (dtype, bool) or not np.can_cast(array.dtype, np.float64, "same_kind"):
+        return array
+    with np.errstate(over="raise"):
+        try:
+            return compact(array).astype(dtype)
+        except FloatingPointError:
+            array, largest = compact(array), np.finfo(dtype).max
+            return np.where(np.isinf(array), array, array.clip(-largest, largest)).astype(dtype)
 
 
 class _StandIn(NDArrayOperatorsMixin):

@@ -18,6 +18,7 @@ from dselect.operations.task import Operation
 
 if TYPE_CHECKING:
     import pyopencl as cl
+    import torch
 
 MOST_KERNEL_SIZE = 2**30  # Of an axis of the scores, and of all queries together. The kernels count in ints.
 
@@ -37,6 +38,11 @@ class Sdpa(Operation[Call]):
     def run_on_queue(self, queue: cl.CommandQueue, call: Call) -> Any:
         return execute(call, queue)
 
+    def run_on_torch(self, device: torch.device, call: Call) -> Any:
+        from dselect.attention import pytorch  # late, as it imports PyTorch
+
+        return pytorch.execute(device, call)
+
     def device_refusal(self, device: Any, call: Call) -> str | None:
         if max(math.prod(call.shape[:-1]), *call.k.shape[-2:], call.shape[-1]) > MOST_KERNEL_SIZE:
             return f"has no kernel for more than {MOST_KERNEL_SIZE:,} queries, keys or features"
@@ -51,8 +57,12 @@ def _opencl(queue: cl.CommandQueue, /, q: Any, k: Any, v: Any, **options: Any) -
     return execute(parse(q, k, v, **options), queue)
 
 
+def _torch(device: torch.device, /, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    return sdpa.run_on_torch(device, parse(q, k, v, **options))
+
+
 # Raise the version when a kernel's speed changes much, to leave stored timings behind.
-sdpa = Sdpa("sdpa", cpu=_cpu, opencl=_opencl, version=1)
+sdpa = Sdpa("sdpa", cpu=_cpu, opencl=_opencl, torch=_torch, version=1)
 
 
 def attention(

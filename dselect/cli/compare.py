@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from dselect import backends
 from dselect.backends.remote import Elsewhere
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, add_shape_argument, given_shape, opencl_queues
@@ -53,6 +54,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--mask-block", type=_positive, default=128, metavar="N", help="the side of a block (default: 128)"
     )
     parser.add_argument("--device", metavar="NAME", help="measure only this one of `dselect devices`")
+    parser.add_argument(
+        "--torch",
+        action="store_true",
+        help="also measure PyTorch, and so the vendor's library, on its devices",
+    )
     output.add_json_option(parser)
 
 
@@ -61,8 +67,9 @@ def run(args: argparse.Namespace) -> int:
     asked = make_workload(shape, args)
     workloads = [asked] if asked.is_plain else [asked.plain(), asked]
     queues = opencl_queues(args.device)
+    devices = {**queues, **(backends.torch.resources() if args.torch else {})}
     with output.progress("Measuring", len(workloads) * (1 + ROUNDS)) as advance:
-        tables = [(workload, _measure(workload, queues, advance)) for workload in workloads]
+        tables = [(workload, _measure(workload, devices, advance)) for workload in workloads]
 
     if args.json:
         cases = [
@@ -82,9 +89,9 @@ def run(args: argparse.Namespace) -> int:
     return int(any(each.error > workload.tolerance for workload, results in tables for each in results))
 
 
-def _measure(workload: Workload, queues: dict[str, Any], advance: Callable[[], None]) -> list[Result]:
+def _measure(workload: Workload, devices: dict[str, Any], advance: Callable[[], None]) -> list[Result]:
     ways: dict[str, Callable[[], Any]] = {BASELINE: workload.in_numpy}
-    resources = queues if workload.is_numpys_own else {"cpu": Elsewhere(), **queues}
+    resources = devices if workload.is_numpys_own else {"cpu": Elsewhere(), **devices}
     for name, resource in resources.items():
         ways[name] = partial(gemm.run, resource, workload.a, workload.b, **workload.options)
 

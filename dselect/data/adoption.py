@@ -12,6 +12,7 @@ from dselect.data.space import MemorySpace, live_spaces
 
 finders: dict[str, Callable[[Any], MemorySpace | None]] = {
     "pyopencl": lambda value: import_module("dselect.opencl.space").space_holding(value),
+    "torch": lambda value: import_module("dselect.backends.torch.space").space_holding(value),
 }
 """For libraries whose arrays may exist before their space does, by the top-level module of their type."""
 
@@ -29,6 +30,12 @@ def space_holding(value: Any) -> MemorySpace | None:
             return finder(value)
     spaces = [space for reference in live_spaces.valuerefs() if (space := reference()) is not None]
     return next((space for space in reversed(spaces) if _owns(space, value)), None)
+
+
+def host_view(value: Any) -> Any:
+    """A CPU tensor as the NumPy array that it is, since it lies on no device. Anything else as it is."""
+    space = space_holding(value)
+    return space.download(value) if space is not None and getattr(space, "is_host", False) else value
 
 
 def is_device_array(value: Any) -> bool:

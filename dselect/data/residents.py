@@ -18,7 +18,7 @@ from dselect.core.failures import ask
 from dselect.core.pinned import Pinned
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
-from dselect.data.adoption import space_holding
+from dselect.data.adoption import host_view, space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of, next_use
 from dselect.data.space import Array, MemorySpace
 
@@ -212,7 +212,7 @@ def resident(array: Any) -> Resident:
     """
     if isinstance(array, Resident):
         return array
-    if (space := space_holding(array)) is not None:
+    if (space := space_holding(array := host_view(array))) is not None:
         space.wait_for(array)
         adopted = Resident.adopt(space, array)
         mover.tidy(memory_of(space), None)

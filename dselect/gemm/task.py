@@ -16,6 +16,7 @@ from dselect.operations.task import SMALL_COST, Operation
 
 if TYPE_CHECKING:
     import pyopencl as cl
+    import torch
 
 
 class Gemm(Operation[Call]):
@@ -39,6 +40,14 @@ class Gemm(Operation[Call]):
                 return execute(call, host.multiply)
         return execute(call, partial(_plans().multiply, queue, call.config), queue)
 
+    def run_on_torch(self, device: torch.device, call: Call) -> Any:
+        from dselect.gemm import pytorch  # late, as it imports PyTorch
+
+        resolved = resolve_prologue(call)
+        if resolved.dtype != call.dtype and self.torch_refusal(device, resolved):
+            return execute(resolved, host.multiply)
+        return pytorch.execute(device, resolved)
+
     def run_through(self, policy: PolicyBase, call: Call) -> Any:
         if split.may_split(policy, call):
             return split.run(self, policy, call)
@@ -51,6 +60,11 @@ class Gemm(Operation[Call]):
 
             reason = runner.refusal(device, call.dtype, call.config)
         return reason
+
+    def torch_refusal(self, device: Any, call: Call) -> str | None:
+        if call.config is not None:
+            return "runs PyTorch, and config= is for the OpenCL kernel"
+        return super().torch_refusal(device, call)
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if kind == "cpu" and kwargs.get("config") is not None:
@@ -78,5 +92,9 @@ def _plans() -> ModuleType:
     return import_module("dselect.gemm.device.plans")  # late, as it imports PyOpenCL
 
 
+def _torch(device: torch.device, /, a: Any, b: Any, out: Any = None, **options: Any) -> Any:
+    return gemm.run_on_torch(device, parse(a, b, out, **options))
+
+
 # Raise the version when a kernel's speed changes much, to leave stored timings behind.
-gemm = Gemm("gemm", cpu=_cpu, opencl=_opencl, version=1)
+gemm = Gemm("gemm", cpu=_cpu, opencl=_opencl, torch=_torch, version=1)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from dselect.core.submission import Submission
 from dselect.data import Resident, is_device_array, resident
+from dselect.data.adoption import host_view
 from dselect.fusion.views import Array
 from dselect.opencl.view import DeviceView
 from dselect.operations.memory import check_memory
@@ -39,7 +40,7 @@ def as_operand(name: str, value: Any) -> Operand:
         return value
     if getattr(value, "requires_grad", False):
         raise TypeError(f"{name} requires gradients, which the result would lack; pass {name}.detach()")
-    if is_device_array(value):
+    if is_device_array(value := host_view(value)):
         return resident(value)
     if isinstance(value, Submission):
         raise TypeError(

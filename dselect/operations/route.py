@@ -9,7 +9,7 @@ import numpy as np
 from dselect.core.context import local
 from dselect.core.policy import PolicyBase
 from dselect.operations import default
-from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
+from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue, is_torch_device
 
 
 def run(operation: Operation[CallT], call: CallT, policy: PolicyBase | None) -> Any:
@@ -46,4 +46,6 @@ def _run_on(resource: Any, operation: Operation[CallT], call: CallT) -> Any:
         from dselect.opencl.queues import current
 
         return operation.run_on_queue(current(resource), call)
+    if is_torch_device(resource) and operation.torch_refusal(resource, call) is None:
+        return operation.run_on_torch(resource, call)
     return operation.run_on_host(call)

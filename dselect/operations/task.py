@@ -12,13 +12,14 @@ import numpy as np
 
 from dselect.backends.executor import pickling_refusal
 from dselect.core.policy import PolicyBase
-from dselect.core.task import Task
+from dselect.core.task import Task, missing_implementation
 from dselect.operations.dtypes import KERNEL_CHARS
 from dselect.operations.functions import Function
 from dselect.operations.operands import Operand
 
 if TYPE_CHECKING:
     import pyopencl as cl
+    import torch
 
 # A call's cost is counted in float32 multiply-adds, and reading or writing an element as this many.
 ELEMENT_COST = 64
@@ -69,6 +70,7 @@ class Operation(Task, ABC, Generic[CallT]):
             name, work=self._work, key=self._key, accepts=self._accepts, retries=1, version=version
         )
         self.implementations = implementations
+        self._own_torch = implementations["torch"]
 
     @abstractmethod
     def parse(self, *args: Any, **kwargs: Any) -> CallT:
@@ -95,6 +97,9 @@ class Operation(Task, ABC, Generic[CallT]):
     @abstractmethod
     def run_on_queue(self, queue: cl.CommandQueue, call: CallT) -> Any: ...
 
+    @abstractmethod
+    def run_on_torch(self, device: torch.device, call: CallT) -> Any: ...
+
     def run_through(self, policy: PolicyBase, call: CallT) -> Any:
         args, kwargs = call.arguments()
         return policy.submit_and_wait(self, *args, **kwargs)
@@ -104,6 +109,21 @@ class Operation(Task, ABC, Generic[CallT]):
         if call.dtype.char not in KERNEL_CHARS:
             return f"has no kernel for {call.dtype} (only float16, bfloat16, float32 and float64)"
         return "has no float64 support" if call.dtype.char == "d" and not device.double_fp_config else None
+
+    def torch_refusal(self, device: Any, call: CallT) -> str | None:
+        """Why PyTorch cannot run the call there. A program's own back end may be of kind "torch" too."""
+        if not is_torch_device(device):
+            return missing_implementation("torch")
+        from dselect.backends.torch.space import space_of  # Late, as it imports PyTorch.
+
+        if call.dtype.char not in KERNEL_CHARS:
+            return f"has no kernel for {call.dtype} (only float16, bfloat16, float32 and float64)"
+        return space_of(device).array_refusal(call.dtype, 0)
+
+    def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        is_own = kind == "torch" and self.implementations[kind] is self._own_torch
+        reason = self.torch_refusal(target, self.parse(*args, **kwargs)) if is_own else None
+        return reason or super().refusal(kind, target, args, kwargs)
 
     def should_retry(self, error: Exception, is_fault: bool) -> bool:
         return is_fault  # Anything else, such as an epilogue that raises, would fail again.
@@ -127,3 +147,7 @@ class Operation(Task, ABC, Generic[CallT]):
 def is_queue(resource: Any) -> bool:
     opencl = sys.modules.get("pyopencl")  # If nobody has imported it, there are no queues.
     return opencl is not None and isinstance(resource, getattr(opencl, "CommandQueue", ()))
+
+
+def is_torch_device(resource: Any) -> bool:
+    return isinstance(resource, getattr(sys.modules.get("torch"), "device", ()))

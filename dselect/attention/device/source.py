@@ -9,8 +9,9 @@ import numpy as np
 
 from dselect.attention.heuristic import CpuTiles, Tiles
 from dselect.attention.problem import Problem
+from dselect.attention.score import narrowed
 from dselect.fusion import IDENTITY, Fused, trace
-from dselect.fusion.views import Array, compact
+from dselect.fusion.views import Array
 from dselect.opencl.source import defines, read
 from dselect.operations.dtypes import is_bfloat16
 
@@ -38,7 +39,7 @@ def fuse(problem: Problem, for_cpu_kernel: bool) -> FusedScore:
 
     def adapt(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
-            value = _narrowed(np.asarray(value), dtype)
+            value = narrowed(np.asarray(value), dtype)
             return np.atleast_2d(value).mT if is_transposed else value
         return value
 
@@ -53,18 +54,6 @@ def _runs_along_keys(array: Array) -> bool:
     return (
         array.ndim > 1 and min(array.shape[-2:]) > 1 and 0 < abs(array.strides[-1]) <= abs(array.strides[-2])
     )
-
-
-def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
-    """In the scores' dtype, so that a float64 bias fuses too. What was finite stays so."""
-    if array.dtype in (dtype, bool) or not np.can_cast(array.dtype, np.float64, "same_kind"):
-        return array
-    with np.errstate(over="raise"):
-        try:
-            return compact(array).astype(dtype)
-        except FloatingPointError:
-            array, largest = compact(array), np.finfo(dtype).max
-            return np.where(np.isinf(array), array, array.clip(-largest, largest)).astype(dtype)
 
 
 def source(tiles: Tiles, dtypes: tuple[np.dtype[Any], ...], score: FusedScore) -> str:

@@ -1,0 +1,114 @@
+"""A PyTorch device's memory, as a space whose arrays are tensors."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dselect.backends.torch import devices
+from dselect.data import MemorySpace, mover
+from dselect.data.memory import memory_of
+from dselect.data.residents import running_observer
+from dselect.data.space import Array
+
+# Residents may fill this share of a device's memory. The rest is for the program's own tensors.
+MEMORY_SHARE = 0.5
+
+
+class TorchSpace(MemorySpace):
+    def __init__(self, device: torch.device) -> None:
+        self.resource = device
+        self.is_host = self.shares_host_memory = device.type == "cpu"
+        self.compute, self._inward, self._outward = (devices.Stream(device) for _ in range(3))
+        if total_bytes := getattr(devices.properties(device), "total_memory", None):
+            self.capacity_bytes = int(total_bytes * MEMORY_SHARE)
+
+    def holds(self, value: Any) -> bool:
+        return _is_dense_tensor(value) and value.device == self.resource
+
+    def array_refusal(self, dtype: np.dtype[Any], nbytes: int) -> str | None:
+        if self.resource.type == "meta":
+            return "holds no data"
+        if self.resource.type == "mps" and dtype.name in ("float64", "complex128"):
+            return f"has no {dtype} support"
+        is_known = isinstance(getattr(torch, dtype.name, None), torch.dtype)
+        return None if is_known else f"cannot hold an array of {dtype} (PyTorch has no such type)"
+
+    def upload(self, array: Array) -> torch.Tensor:
+        try:
+            with self._inward.run_to_end():
+                return _as_tensor(array).to(self.resource)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error
+
+    def download(self, value: torch.Tensor) -> Array:
+        with self._outward.run_to_end():
+            host = value.detach().cpu()
+        array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy(force=True)
+        return array.view(self.numpy_dtype(host))
+
+    def can_fetch(self, source: MemorySpace) -> bool:
+        return isinstance(source, TorchSpace) and source.resource.type == self.resource.type
+
+    def fetch(self, source: MemorySpace, value: torch.Tensor) -> torch.Tensor:
+        with self._inward.run_to_end():
+            return value.to(self.resource)
+
+    def wait_for(self, value: torch.Tensor) -> None:
+        devices.wait_for_current_stream(self.resource)
+
+    def numpy_dtype(self, value: torch.Tensor) -> np.dtype[Any]:
+        name = str(value.dtype).removeprefix("torch.")
+        try:
+            return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+        except ModuleNotFoundError:
+            raise TypeError("NumPy has no bfloat16 of its own: run pip install ml_dtypes") from None
+
+    def free_memory(self) -> bool:
+        """Evict every resident that is not in use, after a failed allocation. True if there were any."""
+        return mover.free_all(memory_of(self), running_observer())
+
+    def __str__(self) -> str:
+        return "torch-cpu" if self.is_host else str(self.resource)
+
+
+def space_of(device: torch.device) -> TorchSpace:
+    return _space(devices.resolved(device))
+
+
+_space = cache(TorchSpace)
+
+
+def space_holding(value: Any) -> TorchSpace | None:
+    if not _is_dense_tensor(value):
+        return None
+    if value.requires_grad:
+        raise TypeError("this tensor requires gradients, which a resident would lack; pass its .detach()")
+    return space_of(value.device)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    """A view of it, if PyTorch can follow its layout."""
+    if not (array.dtype.isnative and array.flags.aligned) or any(
+        stride < 0 or stride % array.itemsize for stride in array.strides
+    ):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    # PyTorch has no read-only tensors, and warns of each read-only array. Nor does it know `ml_dtypes`.
+    bits = array.view(np.int16) if array.dtype.name == "bfloat16" else array
+    interface = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=interface, owner=bits))
+    return torch.from_numpy(writable).view(torch_dtype(array.dtype))
