@@ -1,4 +1,4 @@
-"""What dselect adds: an empty task's round trip beside the bare executor, and the time to import."""
+"""What dselect adds: to an empty task, to a chain, to an urgent task's wait, and to a program's start."""
 
 import asyncio
 import os
@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -69,6 +70,50 @@ async def async_round_trip():
     return figure("submit_and_wait_async over run_in_executor", pairs, 1.5)
 
 
+def chain(policy_type, tasks=2000):
+    """Building the graph counts for us. Dask gets its own ready-made, as a plain dict."""
+    from dask.threaded import get
+
+    step = ds.Task("step", cpu=abs)
+    graph = {"t0": 0} | {f"t{n + 1}": (abs, f"t{n}") for n in range(tasks)}
+
+    def ours():
+        last = 0
+        for _ in range(tasks):
+            last = policy.enqueue(step, last)
+        last.result()
+
+    def seconds_per_task(call):
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) / tasks
+
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, policy_type([a, b]) as policy:
+        contestants = (ours, lambda: get(graph, f"t{tasks}", num_workers=2))
+        pairs = [tuple(map(seconds_per_task, contestants)) for _ in range(7)]
+    return figure(f"{policy_type.__name__}, a chain, over Dask's threaded scheduler", pairs, 1.5)
+
+
+def urgent_wait(policy_type, task_seconds=0.02, threads=16):
+    batch, urgent = ds.Task("batch", cpu=time.sleep), ds.Task("urgent", cpu=time.perf_counter)
+    is_over, waits = threading.Event(), []
+
+    def keep_busy():
+        while not is_over.is_set():
+            policy.submit_and_wait(batch, task_seconds)
+
+    with ThreadPoolExecutor(1) as pool, policy_type([pool]) as policy, ThreadPoolExecutor(threads) as callers:
+        for _ in range(threads):
+            callers.submit(keep_busy)
+        for number in range(12):
+            time.sleep(task_seconds * (2 + number / 12))
+            asked_at = time.perf_counter()
+            waits.append(policy.submit_and_wait(urgent.options(priority=1)) - asked_at)
+        is_over.set()
+    measure = f"{policy_type.__name__}, an urgent task's longest wait behind {threads} threads"
+    return Figure(measure, max(waits) / task_seconds, at_most=2, unit=" tasks")
+
+
 def import_time():
     script = "import numpy, time; t = time.perf_counter(); import dselect; print(time.perf_counter() - t)"
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +128,10 @@ def main():
     print("Wake-ups are cheapest, and so the ratios highest, on one core: try `taskset -c 0` too.")
     figures = [round_trip(policy_type, EMPTY, "Task", target) for policy_type, target in TARGETS.items()]
     figures.append(round_trip(ds.DynamicLoadPolicy, lambda pool: pool.submit(nothing), "launcher", 1.5))
-    print_figures([*figures, asyncio.run(async_round_trip()), import_time()])
+    figures.append(asyncio.run(async_round_trip()))
+    for measure in (chain, urgent_wait):
+        figures += [measure(policy_type) for policy_type in (ds.DynamicLoadPolicy, ds.EarliestFinishPolicy)]
+    print_figures([*figures, import_time()])
 
 
 if __name__ == "__main__":

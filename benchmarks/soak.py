@@ -1,4 +1,4 @@
-"""A million tasks with injected faults, then 20,000 real GEMMs: none lost or run twice, and no growth."""
+"""A million tasks, in graphs, with injected faults, then 20,000 real GEMMs: none lost or run twice, and no growth."""
 
 import argparse
 import asyncio
@@ -67,7 +67,8 @@ class CountedBuffer(cl.Buffer):
 class Call:
     """One task's fate, drawn in advance, and the runs that it really had."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, input=None):
+        self.input = input
         self.failures = rng.choices([0, 1, RETRIES + 1], [97, 2, 1])[0]
         self.error = rng.choice([ds.DeviceError, ValueError])
         self.runs = 0
@@ -79,6 +80,9 @@ class Call:
         return self
 
     def is_right(self, outcome):
+        if self.input is not None and not has_succeeded(self.input):
+            inherited = CancelledError if self.input.cancelled() else type(self.input.exception())
+            return self.runs == 0 and isinstance(outcome, inherited | CancelledError)
         if isinstance(outcome, CancelledError):
             return self.runs == 0
         if self.failures > RETRIES:
@@ -86,8 +90,12 @@ class Call:
         return outcome is self and self.runs == self.failures + 1
 
 
+def has_succeeded(submission):
+    return not isinstance(outcome_of(submission), Exception)
+
+
 FLAKY = ds.Task(
-    "flaky", cpu=lambda call, frame: call.run(), opencl=lambda _, call, frame: call.run(), retries=RETRIES
+    "flaky", cpu=lambda call, *_: call.run(), opencl=lambda queue, call, *_: call.run(), retries=RETRIES
 )
 
 
@@ -101,13 +109,17 @@ def outcome_of(submission):
 def from_thread(policies, count, seed):
     rng, window, verdicts = random.Random(seed), deque(), Counter()
     for number in range(count):
-        call = Call(rng)
-        window.append((call, rng.choice(policies).submit(FLAKY, call, rng.getrandbits(40))))
+        policy, task = rng.choice(policies), FLAKY.options(priority=rng.choice([0, 0, 1]))
+        # Half of the tasks depend on a recent one, which is as a rule another policy's.
+        call = Call(rng, rng.choice(window)[1] if window and rng.random() < 0.5 else None)
+        submit = rng.choice([policy.submit, policy.enqueue])
+        window.append((call, submit(task, call, rng.getrandbits(40), call.input)))
         if rng.random() < 0.02:
             window[-1][1].cancel()
         while len(window) > (4 if number < count - 1 else 0):
             call, submission = window.popleft()
             verdicts[call.is_right(outcome_of(submission))] += 1
+            call.input = None
     return verdicts
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import dselect as ds
 from dselect import cli
-from dselect.cli import demo, devices, output
+from dselect.cli import demo, demo_work, devices, output
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
@@ -79,7 +79,9 @@ def test_devices_lists_what_discovery_offers(cl_device, capsys):
 
 @pytest.fixture
 def short_demo(monkeypatch):
-    monkeypatch.setattr(demo, "SHAPES", ((64, 64, 64), (65, 70, 90)))
+    monkeypatch.setattr(demo_work, "SHAPES", ((64, 64, 64), (65, 70, 90)))
+    monkeypatch.setattr(demo_work, "WIDTH", 64)
+    monkeypatch.setattr(demo_work, "BATCH_ROWS", (64, 64))
     monkeypatch.setattr(demo, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(demo, "POLICY_SECONDS", 600)
 
@@ -90,13 +92,15 @@ def test_the_demo_puts_work_on_every_device_and_traces_it(cl_device, short_demo,
     report = json.loads(capsys.readouterr().out)
     runs = {run["policy"]: run for run in report["policies"]}
     assert list(runs) == list(demo.POLICIES)
-    assert all(run["total"]["tasks"] == 2 * demo.REPEATS for run in runs.values())
+    assert all(run["total"]["tasks"] == 2 * demo_work.REPEATS for run in runs.values())
     assert list(runs["Round robin"]["devices"]) == list(ds.discover())
     assert all(
         device["tasks"] and device["worst_error"] < 1e-5 for device in runs["Round robin"]["devices"].values()
     )
     events = json.loads(trace.read_text())["traceEvents"]
-    assert sum(event["ph"] == "X" and event["name"] == "gemm" for event in events) == 5 * 2 * demo.REPEATS
+    assert sum(event["ph"] == "X" and event["name"] == "gemm" for event in events) == 5 * 2 * (
+        demo_work.REPEATS + demo_work.LAYERS
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,6 +120,7 @@ def test_without_opencl_the_demo_runs_and_says_how_to_get_it(short_demo, monkeyp
     printed = capsys.readouterr().out
     assert "results match NumPy" in printed
     assert "pocl-opencl-icd" in printed
+    assert "A simulation of the same work on made-up devices" in printed
 
 
 @pytest.mark.parametrize("name", ["trace.txt", "no/such/folder/trace.html"])

@@ -1,4 +1,4 @@
-"""Send one mixed batch of matrix products through each policy, on this machine's devices.
+"""Compare the policies on this machine's devices, with a burst and a graph of matrix products.
 
 Every result is checked against NumPy in double precision. The exit status is 1 if any is wrong.
 """
@@ -6,18 +6,15 @@ Every result is checked against NumPy in double precision. The exit status is 1 
 import argparse
 import contextlib
 import math
-import random
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 import dselect as ds
 from dselect.backends.discovery import survey
-from dselect.cli import devices, output
+from dselect.cli import demo_work, devices, output
+from dselect.cli.demo_work import Problem, Waves, Workloads
 from dselect.gemm import gemm
 from dselect.tracing.trace import check_path
 
@@ -29,43 +26,12 @@ POLICIES: dict[str, type[ds.PolicyBase]] = {
     "Earliest finish": ds.EarliestFinishPolicy,
 }
 
-# (m, n, k): tiny, skinny, ragged, deep and square. Few, because each may cost a device a kernel build.
-SHAPES = (
-    (64, 64, 64),
-    (16, 2048, 1024),
-    (300, 500, 700),
-    (256, 256, 4096),
-    (512, 512, 512),
-    (1024, 1024, 1024),
-)
-# Enough for a learning policy to try every device twice, and then to use what it has learned.
-REPEATS = 16
-# The batch arrives in bursts. In one, auto-tune would have to place it all before it had a single timing.
-BURST = 16
-# On a slow or busy machine a policy stops at the end of a burst, so that the demo stays short.
+# On a slow or busy machine a policy stops at the end of a wave, so that the demo stays short.
 POLICY_SECONDS = 2.5
 # Relative to the largest element. Rounding in float32 gives about 1e-6; one dropped term, about 1e-2.
 TOLERANCE = 1e-4
 # OpenBLAS's threads spin for a while after a call, which would be charged to the next policy.
 SETTLE_SECONDS = 0.15
-
-
-@dataclass(frozen=True)
-class Problem:
-    a: NDArray[np.float32]
-    b: NDArray[np.float32]
-    expected: NDArray[np.float64]
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.a.size * int(self.b.shape[1])
-
-    def error(self, job: "ds.Submission[Any]") -> float:
-        """The job's worst relative error; infinite for a failure, a wrong shape or a NaN."""
-        if job.exception() is not None or job.result().shape != self.expected.shape:
-            return math.inf
-        error = float(np.abs(job.result() - self.expected).max() / np.abs(self.expected).max())
-        return math.inf if math.isnan(error) else error
 
 
 @dataclass(frozen=True)
@@ -83,15 +49,14 @@ class Tally:
         worst_error = max((error for _, error in results), default=None)
         return cls(len(results), seconds, flops / seconds / 1e9 if seconds else None, worst_error)
 
-    def cells(self) -> list[str]:
-        if not self.tasks:
-            return ["0", "", "", ""]
-        return [
-            str(self.tasks),
-            output.duration(self.seconds),
-            f"{self.gflops or 0:.1f}",
-            f"{self.worst_error:.1e}",
-        ]
+
+@dataclass(frozen=True)
+class Ran:
+    """One workload under one policy."""
+
+    seconds: float
+    shares: dict[str, int]
+    """How many products each device ran."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +64,16 @@ class PolicyRun:
     policy: str
     total: Tally
     devices: dict[str, Tally]
+    """These two are of the burst."""
     wrong: list[str]
+    graph: Ran
+
+
+@dataclass(frozen=True)
+class Comparison:
+    policy: str
+    burst: Ran
+    graph: Ran
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -116,104 +90,140 @@ def run(args: argparse.Namespace) -> int:
         devices.show_devices(described)
 
     resources = ds.discover()
-    problems = make_problems()
-    batch = problems * REPEATS
-    random.Random(0).shuffle(batch)
-    warm_up(resources, problems)
+    workloads = demo_work.make_workloads()
+    warm_up(resources, workloads)
     runs = []
-    with (
-        ds.Trace() as trace,
-        output.progress(f"Running up to {len(batch)} products per policy", len(POLICIES)) as advance,
-    ):
+    with ds.Trace() as trace, output.progress("Running each policy", len(POLICIES)) as advance:
         for name, policy_class in POLICIES.items():
             time.sleep(SETTLE_SECONDS)
             with policy_class(resources) as policy:
                 if args.trace is not None:
                     trace.add(policy, name)
-                runs.append(run_batch(name, policy, resources, batch))
+                runs.append(measure(name, policy, workloads))
+                processors = {candidate.silicon for candidate in policy.candidates}
             advance(name)
     if args.trace is not None:
         trace.save(args.trace)
+    simulated = [simulate(name, workloads) for name in POLICIES] if len(processors) == 1 else []
 
     correct = not any(each.wrong for each in runs)
     advice = devices.opencl_advice(found)
     if args.json:
-        policies = [asdict(each) for each in runs]
-        output.print_json({"devices": described, "policies": policies, "correct": correct, "advice": advice})
-    else:
-        show(runs)
-        if args.trace is not None:
-            output.say(f"The trace is in {output.printable(args.trace)}.")
-        if advice:
-            output.say(f"\nThis ran on the CPU alone. {advice}")
-        elif found.host and any(name.startswith("cl-cpu") for name in resources):
-            output.say(
-                "NumPy and the OpenCL CPU device are one processor, so no choice between them gains much.\n"
-                "The policies differ most on separate, unequal devices."
-            )
+        output.print_json({
+            "devices": described, "policies": [asdict(each) for each in runs], "correct": correct,
+            "advice": advice, "simulation": [asdict(each) for each in simulated],
+        })  # fmt: skip
+        return 0 if correct else 1
+    show_measured(runs, len(workloads.graph[0]))
+    if simulated:
+        show_simulated(simulated)
+    if args.trace is not None:
+        output.say(f"\nThe trace is in {output.printable(args.trace)}.")
+    if advice:
+        output.say(f"\nThis ran on the CPU alone. {advice}")
     return 0 if correct else 1
 
 
-def make_problems() -> list[Problem]:
-    generator = np.random.default_rng(0)
-    problems = []
-    for m, n, k in SHAPES:
-        a, b = (generator.standard_normal(shape, dtype=np.float32) for shape in ((m, k), (k, n)))
-        problems.append(Problem(a, b, a.astype(np.float64) @ b.astype(np.float64)))
-    return problems
-
-
-def warm_up(resources: Mapping[str, Any], problems: list[Problem]) -> None:
+def warm_up(resources: Mapping[str, Any], workloads: Workloads) -> None:
     """Builds every kernel now, so that the first policy does not pay for all the others."""
-    with output.progress("Building kernels", len(resources) * len(problems)) as advance:
+    problems = [problem for waves in workloads for wave in waves for problem in wave]
+    operands = {(each.a.shape, id(factor)): (each.a, factor) for each in problems for factor in each.factors}
+    with output.progress("Building kernels", len(resources) * len(operands)) as advance:
         for name, resource in resources.items():
-            for problem in problems:
+            for a, b in operands.values():
                 with contextlib.suppress(Exception):  # A device that fails here fails again, and is reported.
-                    gemm.run(resource, problem.a, problem.b)
+                    gemm.run(resource, a, b)
                 advance(name)
 
 
-def run_batch(
-    name: str, policy: ds.PolicyBase, resources: Mapping[str, Any], batch: list[Problem]
-) -> PolicyRun:
-    started = time.perf_counter()
-    jobs = []
-    for first in range(0, len(batch), BURST):
-        jobs += [policy.submit(gemm, problem.a, problem.b) for problem in batch[first : first + BURST]]
-        policy.submission_group().wait()
-        if time.perf_counter() - started > POLICY_SECONDS:
-            break
-    seconds = time.perf_counter() - started
+def measure(name: str, policy: ds.PolicyBase, workloads: Workloads) -> PolicyRun:
+    jobs, burst = run_waves(policy, gemm, workloads.burst, policy.submission_group().wait, POLICY_SECONDS)
+    burst_stats = policy.stats()
+    chains, graph = run_waves(policy, gemm, workloads.graph, policy.submission_group().wait, POLICY_SECONDS)
 
-    everything, tallies, complaints = [], {}, []
-    for device, stats in policy.stats().items():
-        results = []
-        for problem, job in zip(batch, jobs, strict=False):
-            if job.resource is resources[device]:
-                error = problem.error(job)
-                results.append((problem, error))
-                if error > TOLERANCE:
-                    cause = job.exception() or f"relative error {error:.1e}, over {TOLERANCE:.0e}"
-                    complaints.append(f"{device}, {problem.a.shape} @ {problem.b.shape}: {cause}")
-        tallies[device] = Tally.of(results, stats.busy_seconds)
-        everything += results
-    return PolicyRun(name, Tally.of(everything, seconds), tallies, complaints)
+    errors = {job: problem.error(job) for job, problem in (jobs | chains).items()}
+    complaints = [
+        f"{job.resource_name or 'a chain'}, {problem.a.shape} @ {problem.factors[0].shape}: "
+        f"{job.exception() or f'relative error {errors[job]:.1e}, over {TOLERANCE:.0e}'}"
+        for job, problem in (jobs | chains).items()
+        if errors[job] > TOLERANCE
+    ]
 
-
-def show(runs: Iterable[PolicyRun]) -> None:
-    columns = ["Device", "Tasks", "Time", "GFLOP/s", "Worst error"]
-    checked = wrong = 0
-    for each in runs:
-        output.say()
-        rows = [
-            [name, *tally.cells()] for name, tally in (*each.devices.items(), ("whole batch", each.total))
+    def results(device: str | None) -> list[tuple[Problem, float]]:
+        return [
+            (problem, errors[job]) for job, problem in jobs.items() if device in (None, job.resource_name)
         ]
-        output.table(columns, rows, title=each.policy, right=columns[1:])
-        for complaint in dict.fromkeys(each.wrong):
-            output.say(f"WRONG: {complaint}", style="red")
-        checked += each.total.tasks
-        wrong += len(each.wrong)
-    if wrong:
+
+    tallies = {device: Tally.of(results(device), each.busy_seconds) for device, each in burst_stats.items()}
+    return PolicyRun(name, Tally.of(results(None), burst.seconds), tallies, complaints, graph)
+
+
+def simulate(name: str, workloads: Workloads) -> Comparison:
+    machine = demo_work.made_up_machine()
+    with POLICIES[name](machine.resources, backend=machine) as policy:
+        burst, graph = (
+            run_waves(policy, demo_work.SIMULATED_GEMM, each, machine.drain)[1] for each in workloads
+        )
+    return Comparison(name, burst, graph)
+
+
+def run_waves(
+    policy: ds.PolicyBase,
+    task: ds.Task,
+    waves: Waves,
+    wait: Callable[[], object],
+    most_seconds: float = math.inf,
+) -> tuple[dict["ds.Submission[Any]", Problem], Ran]:
+    started, before, jobs = policy.now(), policy.stats(), {}
+    for wave in waves:
+        jobs.update({problem.enqueue(policy, task): problem for problem in wave})
+        wait()
+        if policy.now() - started > most_seconds:
+            break
+    shares = {device: each.submitted - before[device].submitted for device, each in policy.stats().items()}
+    return jobs, Ran(policy.now() - started, shares)
+
+
+def show_measured(runs: Sequence[PolicyRun], chains: int) -> None:
+    rows = [
+        Comparison(
+            each.policy, Ran(each.total.seconds, {n: t.tasks for n, t in each.devices.items()}), each.graph
+        )
+        for each in runs
+    ]
+    show("Measured on this machine", rows)
+    for complaint in dict.fromkeys(complaint for each in runs for complaint in each.wrong):
+        output.say(f"WRONG: {complaint}", style="red")
+    checked = sum(each.total.tasks + chains for each in runs)
+    if wrong := sum(len(each.wrong) for each in runs):
         output.say(f"\n{wrong} of {checked} results are wrong.", style="bold red")
     else:
         output.say(f"\nAll {checked} results match NumPy.", style="bold green")
+
+
+def show_simulated(rows: Sequence[Comparison]) -> None:
+    speeds = ", ".join(f"{name} {gflops}" for name, gflops, _ in demo_work.MADE_UP_DEVICES)
+    output.say("\nThis machine has one processor, which leaves a policy little to choose.")
+    show(f"A simulation of the same work on made-up devices ({speeds} GFLOP/s)", rows)
+
+
+def show(title: str, rows: Sequence[Comparison]) -> None:
+    """Policies are compared per product, since one may have stopped early."""
+    best = [
+        min(seconds_per_product(ran) for ran in runs)
+        for runs in zip(*[(r.burst, r.graph) for r in rows], strict=True)
+    ]
+
+    def cells(ran: Ran, best_seconds: float) -> list[str]:
+        slower = f"{seconds_per_product(ran) / best_seconds:.2f}x"
+        return [output.duration(ran.seconds), slower, " / ".join(map(str, ran.shares.values()))]
+
+    names = " / ".join(rows[0].burst.shares)
+    columns = ["Policy", "Burst", "Over best", names, "Graph", "Over best", names]
+    output.say()
+    table = [[row.policy, *cells(row.burst, best[0]), *cells(row.graph, best[1])] for row in rows]
+    output.table(columns, table, title=title, right=columns[1:])
+
+
+def seconds_per_product(ran: Ran) -> float:
+    return ran.seconds / max(sum(ran.shares.values()), 1)

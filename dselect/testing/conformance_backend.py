@@ -56,10 +56,11 @@ class _TimedPolicy(PolicyBase):
 class _Trial:
     def __init__(self, backend: BackendBase, resource: Any, timeout_seconds: float) -> None:
         self.policy = _TimedPolicy([resource], backend=backend)
+        self.backend = backend
         self.resource = resource
         self.submissions: list[Submission[Any]] = []
         self._kind = backend.resource_kind(resource)
-        self._timeout_seconds = timeout_seconds
+        self.timeout_seconds = timeout_seconds
 
     def forms(self, function: Callable[..., Any]) -> list[Any]:
         """The function as a launcher and, where the back end has a kind, as a task."""
@@ -71,10 +72,14 @@ class _Trial:
         self.submissions.append(submission)
         return submission
 
+    def enqueue(self, task: Task, *args: Any, **kwargs: Any) -> Submission[Any]:
+        self.submissions.append(self.policy.enqueue(task, *args, **kwargs))
+        return self.submissions[-1]
+
     def ended(self, submission: Submission[Any]) -> Submission[Any]:
         require(
-            submission.wait(self._timeout_seconds),
-            f"a job did not end in {self._timeout_seconds:g} s: always call job.finish or job.fail",
+            submission.wait(self.timeout_seconds),
+            f"a job did not end in {self.timeout_seconds:g} s: always call job.finish or job.fail",
         )
         return submission
 
@@ -84,7 +89,7 @@ class _Trial:
         for submission in self.submissions:
             self.ended(submission)
         self.submissions[-1].result()
-        require_settled(self.policy, len(self.submissions))
+        require_settled(self.policy, sum(each.resource_name is not None for each in self.submissions))
 
 
 # Jobs are module-level functions, so that they can go to another process. Most get the resource first.
@@ -96,6 +101,10 @@ def _pair(*args: Any, second: Any) -> tuple[Any, Any]:
 
 def _nap(*_: Any) -> None:
     time.sleep(NAP_SECONDS)
+
+
+def _increment(*args: Any) -> Any:
+    return args[-1] + 1
 
 
 def _raise(*_: Any) -> None:
@@ -157,6 +166,36 @@ def _keeps_the_jobs_of_several_threads_apart(trial: _Trial) -> None:
             require(result == (number, None), f"job {number} was given the result {result!r}")
 
 
+def _runs_a_graph(trial: _Trial) -> None:
+    """Each task but the first is submitted from inside the `job.finish` of the one before."""
+    for task in trial.forms(_increment)[1:]:
+        last: Any = 0
+        for _ in range(QUEUE_DEPTH):
+            last = trial.enqueue(task, last)
+        require(
+            last.wait(trial.timeout_seconds),
+            "a chain of tasks did not end: hold no lock that submit needs while you call job.finish",
+        )
+        require(last.result() == QUEUE_DEPTH, f"a chain of {QUEUE_DEPTH} increments gave {last.result()!r}")
+        error = trial.ended(trial.enqueue(task, trial.enqueue(trial.forms(_raise)[-1]))).exception()
+        require(type(error) is LookupError, f"the dependent of a task that raised LookupError has {error!r}")
+
+
+def _moves_arrays_to_its_memory_and_back(trial: _Trial) -> None:
+    space = trial.backend.memory_space(trial.resource)
+    if space is None:
+        return
+    import numpy as np
+
+    array = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for stranger in (None, 0, "text", [], object()):
+        require(not space.holds(stranger), f"its memory space holds {stranger!r}")
+    value = space.upload(array)
+    require(space.holds(value), "its memory space does not hold what upload() gave")
+    require(tuple(value.shape) == array.shape, f"an upload of shape {array.shape} has shape {value.shape}")
+    require(np.array_equal(space.download(value), array), "download(upload(array)) differs from the array")
+
+
 def _times_jobs_without_their_wait(trial: _Trial) -> None:
     task = trial.forms(_nap)[-1]
     if not trial.policy.reports or task is _nap:  # Launchers may run side by side, on their callers' threads.
@@ -179,5 +218,7 @@ _CHECKS = (
     _runs_each_job_once_on_its_resource,
     _delivers_errors,
     _keeps_the_jobs_of_several_threads_apart,
+    _runs_a_graph,
+    _moves_arrays_to_its_memory_and_back,
     _times_jobs_without_their_wait,
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dselect.core.alarms import Alarm
 from dselect.core.backend import BackendBase
 from dselect.core.job import Job
 
@@ -29,6 +30,7 @@ class Bench(BackendBase):
     def __init__(self) -> None:
         self.clock = 0.0
         self.held: list[tuple[float, float, Job]] = []
+        self._alarms: list[Alarm] = []
         self.distort: Callable[[float], float] = lambda seconds: seconds
 
     def accepts(self, resource: Any) -> bool:
@@ -36,6 +38,15 @@ class Bench(BackendBase):
 
     def read_clock(self) -> float:
         return self.clock
+
+    def set_alarm(self, seconds: float, alarm: Alarm) -> None:
+        self._alarms.append(alarm)
+
+    def advance(self, seconds: float) -> None:
+        self.clock += seconds
+        alarms, self._alarms = self._alarms, []
+        for alarm in alarms:
+            alarm.ring()
 
     def submit(self, resource: Device, job: Job) -> None:
         seconds = 0.001 * job.args[0] * resource.slowness

@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dselect.core.errors import DeviceError, NoResourceError
@@ -87,18 +87,25 @@ class _Trial:
             if submission is not None:
                 self.submissions.append(submission)
                 return submission
-            if self.bench.held:
-                self._step()
-            elif (nap := next(naps, None)) is not None:
-                self.bench.clock += nap
-            else:  # It may be going by the wall clock.
-                require(
-                    time.monotonic() < deadline,
-                    f"it refused task {len(self.submissions) + 1} for {self._timeout_seconds:g} s while "
-                    "every resource was idle, so submit() would wait for ever",
-                )
-                self.bench.clock += VIRTUAL_NAPS[-1]
-                time.sleep(0.002)
+            self._pass_time(naps, deadline, f"task {len(self.submissions) + 1}", "submit()")
+
+    def enqueue(self, task: Task, *args: Any) -> Submission[Any]:
+        self.submissions.append(self.policy.enqueue(task, *args))
+        return self.submissions[-1]
+
+    def _pass_time(self, naps: Iterator[float], deadline: float, what: str, waiter: str) -> None:
+        if self.bench.held:
+            self._step()
+        elif (nap := next(naps, None)) is not None:
+            self.bench.advance(nap)
+        else:  # It may be going by the wall clock.
+            require(
+                time.monotonic() < deadline,
+                f"it refused {what} for {self._timeout_seconds:g} s while every resource was idle, "
+                f"so {waiter} would wait for ever",
+            )
+            self.bench.advance(VIRTUAL_NAPS[-1])
+            time.sleep(0.002)
 
     def burst(self, task: Task | Callable[..., Any], sizes: Iterable[int] = (1, 30, 4, 200)) -> None:
         for size in itertools.islice(itertools.cycle(sizes), TASKS):
@@ -106,8 +113,10 @@ class _Trial:
         self.drain()
 
     def drain(self) -> None:
-        while self.bench.held:
-            self._step()
+        for submission in self.submissions:
+            naps, deadline = iter(VIRTUAL_NAPS), time.monotonic() + self._timeout_seconds
+            while self.bench.held or not submission.done():
+                self._pass_time(naps, deadline, "an enqueued task", "close()")
 
     def _step(self) -> None:
         started = time.perf_counter()
@@ -120,7 +129,8 @@ class _Trial:
         last = self.submit(_SIZED, 5)
         self.drain()
         require(last.result(0) == 5, "a task's result was lost")
-        require_settled(self.policy, len(self.submissions) + self.retries)
+        placed = sum(each.resource_name is not None for each in self.submissions)
+        require_settled(self.policy, placed + self.retries)
         for call, seconds in self._call_seconds.items():
             typical_seconds = statistics.median(seconds)
             require(
@@ -204,6 +214,29 @@ def _goes_on_after_cancellations(trial: _Trial) -> None:
         trial.submit(_SIZED, 10).cancel()
 
 
+def _runs_a_graph(trial: _Trial) -> None:
+    """Its later tasks have no work or key until their inputs exist, and some have an estimate instead."""
+    layer: list[Any] = [1, 30, 4, 200]
+    for depth in range(TASKS // len(layer)):
+        task = _SIZED.options(priority=depth % 3, work=10 if depth % 2 else None)
+        layer = [trial.enqueue(task, size, layer[column - 1]) for column, size in enumerate(layer)]
+    trial.drain()
+    require([each.result(0) for each in layer] == [1, 30, 4, 200], "a graph's results were lost")
+
+
+def _goes_on_after_tasks_that_end_without_a_place(trial: _Trial) -> None:
+    for root in (_SIZED, _task("failing", lambda device, size: 1 / 0)):
+        chain = [trial.enqueue(root, 10)]
+        for _ in range(TASKS // 2):
+            chain.append(trial.enqueue(_SIZED, 10, chain[-1]))
+        chain[TASKS // 4].cancel()
+        trial.drain()
+
+
+def _places_tasks_with_variants(trial: _Trial) -> None:
+    trial.burst(_SIZED.extend(bench={"one": _echo, "other": _echo}))
+
+
 def _survives_zero_negative_and_non_finite_timings(trial: _Trial) -> None:
     for nonsense in (0.0, -1.0, math.nan, math.inf):
         trial.bench.distort = lambda seconds, nonsense=nonsense: nonsense  # type: ignore[misc]
@@ -222,7 +255,7 @@ def _keeps_no_argument_alive(trial: _Trial) -> None:
     alive: weakref.WeakSet[Payload] = weakref.WeakSet()
     for _ in range(TASKS):
         alive.add(payload := Payload())
-        trial.submit(_SIZED, 10, payload)
+        trial.enqueue(_SIZED, trial.submit(_SIZED, 10, payload), payload)
         del payload
     trial.drain()
     if alive:
@@ -242,6 +275,9 @@ _CHECKS = (
     _goes_on_after_failures_and_retries,
     _goes_on_after_submits_that_cannot_be_refused,
     _goes_on_after_cancellations,
+    _runs_a_graph,
+    _goes_on_after_tasks_that_end_without_a_place,
+    _places_tasks_with_variants,
     _survives_zero_negative_and_non_finite_timings,
     _works_when_initialised_late,
     _keeps_no_argument_alive,
