@@ -129,7 +129,7 @@ def test_a_failed_event_is_a_device_fault(own_queue, monkeypatch, chosen, rows):
     """The first kernel is made to wait for a real event, which fails while more commands queue up."""
     gates, enqueue = [cl.UserEvent(own_queue.context)], cl.enqueue_nd_range_kernel
 
-    def enqueue_doomed(*args, wait_for):
+    def enqueue_doomed(*args, wait_for=None):
         event = enqueue(*args, wait_for=gates or wait_for)
         if gates:
             threading.Timer(0.05, gates.pop().set_status, [-1]).start()

@@ -1,6 +1,7 @@
 """How kernels see arrays, and how long those and the device's buffers must live."""
 
 import contextlib
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -68,12 +69,22 @@ def run_kernel(queue: cl.CommandQueue, kernel: cl.Kernel, groups: int, *args: An
     try:
         event = cl.enqueue_nd_range_kernel(queue, kernel, (groups,), (1,))
         event.wait()
-    except BaseException:
-        with Session(
-            queue
-        ) as session:  # It knows how to wait for what has started, and what a failure means.
-            session._events.append(event or cl.enqueue_marker(queue))
+    except BaseException as error:
+        with contextlib.suppress(cl.Error):
+            queue.finish()  # The caller may now free the kernel's memory.
+        if event is not None and isinstance(error, cl.Error):
+            raise _fault(queue, error, [event]) from error
         raise
+
+
+def _fault(queue: cl.CommandQueue, error: cl.Error, events: Sequence[cl.Event] = ()) -> CommandError:
+    """A wait says only that something failed. The first of `events` to fail says what."""
+    fault = CommandError(f"a command failed on {queue.device.name!r}: {error}")
+    fault.code = error.code
+    with contextlib.suppress(cl.Error):
+        statuses = (event.command_execution_status for event in events)
+        fault.code = next((status for status in statuses if status < 0), error.code)
+    return fault
 
 
 class Session:
@@ -188,7 +199,7 @@ class Session:
             else:
                 self.workspace.inward.upload(buffer, memory)
         except cl.Error as error:
-            raise self._fault(error, error.code) from error
+            raise _fault(self.queue, error) from error
         return DeviceArray(buffer, before // array.itemsize, element_strides(array))
 
     def _download(self, array: Array, buffer: cl.Buffer) -> None:
@@ -196,7 +207,7 @@ class Session:
         try:
             self.workspace.outward.download(dense, buffer)
         except cl.Error as error:
-            raise self._fault(error, error.code) from error
+            raise _fault(self.queue, error) from error
         if dense is not array:
             array[...] = dense
 
@@ -225,17 +236,7 @@ class Session:
             for event in reversed(self._events):
                 event.wait()
         except cl.Error as error:
-            # The wait says only that something failed. The first event to fail says what.
-            statuses = (event.command_execution_status for event in self._events)
-            code = error.code
-            with contextlib.suppress(cl.Error):
-                code = next((status for status in statuses if status < 0), code)
-            raise self._fault(error, code) from error
-
-    def _fault(self, error: cl.Error, code: int) -> CommandError:
-        fault = CommandError(f"a command failed on {self.workspace.device.name!r}: {error}")
-        fault.code = code
-        return fault
+            raise _fault(self.queue, error, self._events) from error
 
     def _abandon(self) -> None:
         """After an error, free everything once no kernel can touch it. None is pooled: it may be faulty."""

@@ -26,7 +26,7 @@ from dselect.operations.dtypes import FLOAT32, is_bfloat16
 
 def multiply(queue: cl.CommandQueue, product: Product) -> cpu.Launch | None:
     """Fill `product.out` and return the launch that did, or else do nothing."""
-    if (config := _config(queue, product)) is None:
+    if (config := config_for(queue, product)) is None:
         return None
     launch, suspensions = cpu.prepare(queue, product, config), workspace(queue).suspensions
     if reason := suspensions.sit_out(launch.source):
@@ -45,7 +45,7 @@ def multiply(queue: cl.CommandQueue, product: Product) -> cpu.Launch | None:
     return launch
 
 
-def _config(queue: cl.CommandQueue, product: Product) -> GemmConfig | None:
+def config_for(queue: cl.CommandQueue, product: Product) -> GemmConfig | None:
     space, dtype = workspace(queue), product.dtype
     reads_a = product.a.dtype == dtype or (is_bfloat16(product.a.dtype) and dtype == FLOAT32)
     writes_out = product.out.dtype in (np.float16, np.promote_types(dtype, FLOAT32))

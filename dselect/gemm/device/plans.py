@@ -21,7 +21,7 @@ MOST_PLANS = 1024  # Per device.
 
 class Plan(NamedTuple):
     launch: Callable[[cl.CommandQueue, Product], None]
-    note: str
+    note: str = ""  # For `explain()`.
 
 
 def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> None:
@@ -37,14 +37,26 @@ def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product
             if isinstance(error, CommandError) and not is_out_of_memory(error):
                 raise
         else:
-            note(plan.note)
+            if plan.note:
+                note(plan.note)
             return
-    if not needs_whole_rows(product):
-        launch = runner.multiply(queue, product, config)
-    elif config or usable(queue) is not queue or (launch := cpu_rows.multiply(queue, product)) is None:
-        rowwise.run(queue, product, partial(multiply, queue, config))
-        return
-    if launch is not None:
+    if (plan := _run_first(queue, config, product)) is not None:
         if len(plans) >= MOST_PLANS:
             plans.clear()
-        plans[key] = Plan(launch, f"ran {runner.summary(launch.config)}")
+        plans[key] = plan
+
+
+def _run_first(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> Plan | None:
+    """Run a product that has no plan. There is none for the next either, if something was passed over."""
+    if not needs_whole_rows(product):
+        launch = runner.multiply(queue, product, config)
+    elif config or usable(queue) is not queue or cpu_rows.config_for(queue, product) is None:
+        _run_by_rows(config, queue, product)
+        return Plan(partial(_run_by_rows, config))
+    elif (launch := cpu_rows.multiply(queue, product)) is None:
+        _run_by_rows(config, queue, product)
+    return None if launch is None else Plan(launch, f"ran {runner.summary(launch.config)}")
+
+
+def _run_by_rows(config: GemmConfig | None, queue: cl.CommandQueue, product: Product) -> None:
+    rowwise.run(queue, product, partial(multiply, queue, config))
