@@ -18,12 +18,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+import scipy.special
 from harness import Figure, print_figures, print_table
 
+from dselect.fusion import trace
 from dselect.gemm.arch import cdna_mfma
 from dselect.gemm.arch.gpu_cost import MFMA_CHIPS
 from dselect.gemm.config import GemmConfig, GemmDesc
+from dselect.gemm.device import gpu_source
 from dselect.gemm.device.runner import kernel_source
 from dselect.gemm.heuristic import get_best_config
 
@@ -125,6 +129,24 @@ def plans(arch: str, problems: tuple[tuple[int, int, int, str], ...]) -> list[tu
     return planned
 
 
+def other_kernels(arch: str) -> dict[str, str]:
+    """The largest tiles under real epilogues, and the kernels that run before and after them."""
+    single, half, bfloat = map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))
+    desc, bias = GemmDesc(4096, 4096, 4096, single, arch), np.ones(8, single)
+    epilogues = {
+        "GELU": lambda z: (z + bias) * (1 + scipy.special.erf((z + bias) * 0.7071)) / 2,
+        "SwiGLU": lambda z: z[..., :4] * scipy.special.expit(z[..., :4]) * z[..., 4:],
+        "cast": lambda z: np.tanh(z).astype(half),
+    }
+    fused = {name: trace(function, (1, 8, 8), single, ()) for name, function in epilogues.items()}
+    threads = gpu_source.HELPER_THREADS
+    return {
+        **{name: gpu_source.source(desc, get_best_config(desc), f, f.dtype) for name, f in fused.items()},
+        "pack bfloat16": gpu_source.pack_source(bfloat, threads),
+        "reduce": gpu_source.reduce_source(single, single, threads, fused["GELU"]),
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--arch", nargs="+", default=ARCHITECTURES)
@@ -136,6 +158,8 @@ def main() -> int:
     cases = [case for arch in args.arch for case in plans(arch, PROBLEMS + MORE_PROBLEMS * args.all)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         usages = list(pool.map(lambda case: compile_for(case[0].hardware.name, kernel_source(*case)), cases))
+        others = {(arch, name): text for arch in args.arch for name, text in other_kernels(arch).items()}
+        other_usages = list(pool.map(compile_for, [arch for arch, _ in others], others.values()))
 
     errors = np.array(
         [c.registers / usage.registers - 1 for (_, c), usage in zip(cases, usages, strict=True)]
@@ -169,11 +193,20 @@ def main() -> int:
             for (desc, config), usage, error in zip(cases, usages, errors, strict=True)
         ],
     )
-    spilling = sum(usage.spilled_bytes > 0 for usage in usages)
+    print_table(
+        ("Target", "Kernel", "Registers", "Spills"),
+        [
+            (*key, usage.registers, usage.spilled_bytes)
+            for key, usage in zip(others, other_usages, strict=True)
+        ],
+    )
+    spilling = sum(usage.spilled_bytes > 0 for usage in usages + other_usages)
     misjudged = sum(c.local_bytes != usage.local_bytes for (_, c), usage in zip(cases, usages, strict=True))
     met = print_figures(
         [
-            Figure(f"Kernels with spills or scratch, of {len(cases)}", spilling, at_most=0, unit=""),
+            Figure(
+                f"Kernels with spills or scratch, of {len(cases) + len(others)}", spilling, at_most=0, unit=""
+            ),
             Figure("Kernels whose local memory is not as predicted", misjudged, at_most=0, unit=""),
             Figure("Worst error in predicted registers", 100 * abs(errors).max(), at_most=25, unit="%"),
             Figure("Mean error in predicted registers", 100 * abs(errors).mean(), unit="%"),

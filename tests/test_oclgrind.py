@@ -11,26 +11,27 @@ from dataclasses import replace
 
 import pyopencl as cl
 import pytest
-from gpu_support import SMALL, check, config, normal, random_product, swiglu, with_masks
+from gpu_support import SMALL, assert_right, check, config, normal, random_product, swiglu, with_masks
+from ml_dtypes import bfloat16
 
-from dselect.gemm import GemmDesc, get_best_config
+from dselect.gemm import GemmDesc, gemm, get_best_config, resident
 from dselect.gemm.device import gpu, gpu_source
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx1100", "qualcomm", "samsung", "generic"]
 
 
 def depths(queue, chosen, tiles=range(1, 8)):
-    """One ragged block, as the simulator's time goes by blocks. `features` has several."""
+    """One ragged block and no known-answer check, as the simulator's time goes by blocks."""
     for count in tiles:
-        check(
-            queue, random_product(chosen.block_m - 3, chosen.block_n - 1, count * chosen.block_k - 1), chosen
-        )
+        product = random_product(chosen.block_m - 3, chosen.block_n - 1, count * chosen.block_k - 1)
+        gpu.prepare(queue, product, chosen)(queue, product)
+        assert_right(product)
 
 
 def architectures(queue):
     planned = [get_best_config(GemmDesc(4096, 4096, 4096, "float32", arch)) for arch in ARCHITECTURES]
     for chosen in {replace(c, registers=0, occupancy=0) for c in planned}:
-        depths(queue, chosen)
+        depths(queue, chosen, [1, 4, 7])
 
 
 def forms(queue):
@@ -48,6 +49,9 @@ def features(queue):
         product = random_product(37, 18, 30, dtype, batch=2, epilogue=epilogue, beta=2, c=c)
         check(queue, with_masks(product, 7, share=0.7), replace(SMALL, split_k=split_k), epilogue)
     check(queue, random_product(33, 17, 21, "float64"), SMALL)
+    a, b = normal((33, 21)).round().astype(bfloat16), resident(normal((21, 17)).round().astype(bfloat16))
+    halves = gemm.run(queue, a, b, epilogue=lambda z: z.astype("float16"), config=SMALL, keep=True)
+    assert (halves.get() == a @ b.get()).all()
 
 
 def processor(queue):
