@@ -1,6 +1,7 @@
 """Pooled buffers, overlapping transfers, and what is left behind."""
 
 import gc
+import threading
 import weakref
 from dataclasses import replace
 
@@ -135,6 +136,18 @@ def test_a_kept_result_lends_its_buffer_only_if_the_program_never_saw_it(cl_devi
     gemm.run(queue, a, -a, keep=True, config=SMALL)
     cl.enqueue_copy(queue, result := np.empty_like(a), buffer)
     np.testing.assert_allclose(result, a @ a, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [8, 2000], ids=["small", "large"])
+def test_an_upload_waits_for_what_the_caller_has_enqueued(queue, rows):
+    product = random_product(rows, 20, 30)
+    check(queue, product, SMALL)
+    gate, negated = cl.UserEvent(queue.context), pyopencl.array.to_device(queue, -product.a)
+    filling = cl.enqueue_copy(queue, product.a, negated.data, wait_for=[gate], is_blocking=False)
+    threading.Timer(0.05, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    runner.multiply(queue, product, SMALL)
+    filling.wait()
+    assert_right(product)
 
 
 def test_a_processor_reads_a_reversed_view_in_place(queue):

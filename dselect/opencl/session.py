@@ -102,6 +102,7 @@ class Session:
         self.workspace = workspace(queue)
         self._in_place = not staged and self.workspace.works_in_host_memory
         self._out_of_order = queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self._is_in_turn = False
         self._events: list[cl.Event] = []
         self._borrowed: list[cl.Buffer] = []
         self._alive: list[object] = []
@@ -156,6 +157,7 @@ class Session:
     def follow(self, other: "Session") -> None:
         """Start after the kernels that `other` has launched on the same queue."""
         self._events += other._events[-1:]
+        self._is_in_turn = other._is_in_turn
 
     def finish(self) -> None:
         """Wait for the outputs, and return the buffers to the pool."""
@@ -197,6 +199,9 @@ class Session:
                 copy = cl.enqueue_copy(self.queue, buffer, memory, wait_for=self._after(), is_blocking=False)
                 self._events.append(copy)
             else:
+                if not self._is_in_turn:  # What the caller has enqueued may still be filling the array.
+                    self.queue.finish()
+                    self._is_in_turn = True
                 self.workspace.inward.upload(buffer, memory)
         except cl.Error as error:
             raise _fault(self.queue, error) from error

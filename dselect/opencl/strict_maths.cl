@@ -6,3 +6,4 @@
 #elif defined(__FAST_RELAXED_MATH__) || __FINITE_MATH_ONLY__
 #error "the driver is set to build with fast maths: remove that option, as from AMD_OCL_BUILD_OPTIONS_APPEND"
 #endif
+#line 1

@@ -96,7 +96,7 @@ class Launch:
             previous = None
             for (batches, rows), part in zip(self._cuts, parts, strict=True):
                 session = sessions.enter_context(Session(queue, staged=True))
-                session.follow(shared)
+                session.follow(previous or shared)
                 part_a, part_b = _operands(part, config)
                 self._enqueue(
                     session,
