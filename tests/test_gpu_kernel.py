@@ -108,7 +108,6 @@ def test_a_long_product_is_cut_into_launches_that_a_watchdog_allows(queue, monke
 
 
 def test_no_work_group_takes_all_of_a_very_deep_product(queue):
-    """Besides a watchdog, llvmpipe needs that: it silently ends a thread's loops after 65,535 turns."""
     a, b = np.ones((2, 2**19), "float32"), np.ones((2**19, 3), "float32")
     assert gpu.splits(2**19, SMALL) == 16
     assert (gemm.run(queue, a, b, config=SMALL) == 2**19).all()

@@ -1,5 +1,6 @@
 """Where the elements of a strided array lie."""
 
+import functools
 import math
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +27,12 @@ def geometry(view: Array | DeviceView) -> tuple[int, tuple[int, ...], tuple[int,
 
 
 def element_strides(array: Array | DeviceView) -> tuple[int, ...]:
-    return tuple([stride // array.itemsize for stride in array.strides])
+    return _in_elements(array.strides, array.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride // itemsize for stride in strides)
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -36,8 +42,13 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def span(array: Array) -> tuple[int, int]:
     """Bytes from the first element back to the lowest address in use, and on to the end of the highest."""
-    before, after = 0, array.itemsize
-    for length, stride in zip(array.shape, array.strides, strict=True):
+    return _span(array.shape, array.strides, array.itemsize)
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    before, after = 0, itemsize
+    for length, stride in zip(shape, strides, strict=True):
         if stride < 0:
             before -= (length - 1) * stride
         else:

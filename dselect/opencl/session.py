@@ -221,7 +221,7 @@ class Session:
         if array.flags.forc and self.workspace.works_at_any_address:  # The usual case, and much the quicker.
             before, memory = 0, array
         else:
-            first = array.ctypes.data
+            first = array.__array_interface__["data"][0]
             before, after = span(array)
             # Other drivers copy what starts off their alignment. The bytes gained lie in the same page.
             before += (first - before) % self.workspace.alignment_bytes
