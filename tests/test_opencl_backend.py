@@ -229,6 +229,24 @@ def test_a_discovered_queue_or_context_that_stays_broken_is_replaced(cl_device, 
     assert list(ds.discover().values())[1].context == replacement.context
 
 
+@pytest.mark.parametrize("as_task", [False, True])
+def test_work_goes_on_after_a_command_has_really_failed(cl_device, as_task):
+    """Mesa's driver fails all that follows on that queue."""
+
+    def fail(queue):
+        gate, buffer = cl.UserEvent(queue.context), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+        doomed = cl.enqueue_fill_buffer(queue, buffer, np.int32(1), 0, 4, wait_for=[gate])
+        queue.flush()
+        gate.set_status(cl.status_code.OUT_OF_RESOURCES)
+        return doomed
+
+    host = np.zeros(8, np.int32)
+    with ds.FixedResourcePolicy([list(ds.discover().values())[1]]) as policy:
+        error = policy.submit(ds.Task("fail", opencl=fail) if as_task else fail).exception()
+        policy.submit_and_wait(ds.Task("fill", opencl=fill) if as_task else fill, host, 7)
+    assert (type(error), set(host)) == (cl.RuntimeError, {7})
+
+
 def test_a_passing_fault_replaces_nothing_and_nor_does_a_fault_of_the_programs_own_queue(queue, broken):
     def fail(queue):
         raise driver_error("clEnqueueNDRangeKernel", -5)

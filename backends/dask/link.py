@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,9 @@ POLL_SECONDS = 0.25
 ANSWER_SECONDS = 30.0
 # A larger call is sent ahead as data, since the scheduler would hold on to it as part of the task.
 MAX_INLINE_BYTES = 2**20
+# The client sends its messages in batches, 10 ms apart. Dropping each call's futures at once would use up the
+# batch that the next call could have gone in, so they are dropped together, this often.
+DROP_SECONDS = 0.1
 
 _log = logging.getLogger("dselect.dask")
 
@@ -45,6 +48,7 @@ class Link:
         self._generation = client.generation  # It counts `client.restart()`.
         self._other_addresses = set(addresses) - {worker.address}
         self._reconnecting = threading.Lock()
+        self._spent: list[distributed.Future] = []
 
     @property
     def worker(self) -> WorkerInfo:
@@ -66,8 +70,10 @@ class Link:
             )
             try:
                 reply: Reply | None = self._wait(session, future.result)
-            finally:
+            except BaseException:
                 future.release()
+                raise
+        self._drop_soon([future, *arrays])
         if reply is None:
             raise self._lose(session, "was restarted")
         return reply
@@ -85,6 +91,17 @@ class Link:
 
     def result_of(self, future: distributed.Future) -> Any:
         return self._wait(self._live_session(), future.result)
+
+    def _drop_soon(self, futures: list[distributed.Future]) -> None:
+        loop = self.client.loop.asyncio_loop
+
+        def add() -> None:
+            if not self._spent:
+                loop.call_later(DROP_SECONDS, self._spent.clear)
+            self._spent += futures
+
+        with suppress(RuntimeError):  # The client has just closed its loop.
+            loop.call_soon_threadsafe(add)
 
     @contextmanager
     def _faults(self, session: _Session) -> Iterator[None]:
