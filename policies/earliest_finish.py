@@ -49,7 +49,7 @@ class EarliestFinishPolicy(LearningPolicy):
         on_offer = self._forecast_offer(decision, request)
         if request.candidate is not None:
             return self._mover.choose(decision, request, on_offer)
-        if request.is_enqueued and self._planner.is_deciding(request):
+        if request.is_enqueued and self._planner.is_deciding(decision, request):
             return self._planner.choose(decision, request, on_offer)
         return self._placer.choose(decision, request, on_offer)
 

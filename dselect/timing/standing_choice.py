@@ -11,6 +11,8 @@ SHORT_SECONDS = 0.0002
 REPEATS = 16
 # By now a key has had its trials, and only second looks remain, which may as well come a little later.
 SETTLED_CALLS = 64
+# A timing that is off by less is no news, however short the task.
+_NOISE_SECONDS = 5e-6
 
 
 class StandingChoice:
@@ -36,18 +38,22 @@ class StandingChoice:
         request = report.request
         self.forecast, self._decision, self._repeats_left = forecast, decision, REPEATS
         self._key, self._explanation = request.key, request.explanation
-        self._kind = request.family, request.work, request.candidates, request.variants(forecast.candidate)
+        self._family, self._variants = request.family, request.variants(forecast.candidate)
+        self._kind = request.work, request.candidates
 
     def repeat(self, request: Request) -> Candidate | None:
         """The same choice again, if this call is of the same kind."""
         assert self.forecast is not None
         candidate = self.forecast.candidate
-        kind = request.family, request.work, request.candidates, request.variants(candidate)
-        if self.running is not None or not self._repeats_left or kind != self._kind:
+        if self.running or not self._repeats_left or (request.work, request.candidates) != self._kind:
+            return None
+        if request.family != self._family or (
+            self._variants and request.variants(candidate) != self._variants
+        ):
             return None
         if request.key != self._key and (not self._is_for_new_keys or self._model.has_seen(request)):
             return None
-        if request.moves(candidate):
+        if request.arrays is not None and request.moves(candidate):
             return None
         self._repeats_left -= 1
         self.running = request
@@ -72,4 +78,6 @@ def _is_usual(report: Outcome, decision: Decision, forecast: Forecast) -> bool:
     seconds, series = report.seconds, decision.case.series.get(profile)
     if series is None or report.error is not None or report.transfer_seconds or seconds is None:
         return False
+    if abs(seconds - forecast.seconds) < _NOISE_SECONDS:
+        return True
     return is_plausible(seconds) and not series.is_outlier(seconds / profile.speed_factor.value)

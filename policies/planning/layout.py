@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
 from dselect.core.staging import Memory
+from dselect.policies.planning.estimates import Estimator
 from dselect.policies.planning.pending import Node, Pending
 from dselect.policies.planning.timeline import Timeline
 from dselect.timing.transfers import Links
@@ -32,11 +33,15 @@ SAFE_TURNS = 8.0
 # With this many to spare, it need not wait for a first timing.
 WIDE_TURNS = 4.0
 
+# A move over a link that has not been timed is taken to cost this share of the task.
+UNTIMED_MOVE_SHARE = 0.5
+
 _MOST_PRICED = 8
 _MOST_PASSES = 4 * WINDOW
 
 SOONEST = "it should finish the work soonest"
 SUITED = "this task suits it best of those that are ready, and is not needed before it ends there"
+HELD = "its arguments are there, and would take longer to move than it takes to run"
 UNTIMED = "too little is known of it yet, and this task has the least to lose"
 
 
@@ -54,7 +59,10 @@ class _Moves(NamedTuple):
 class Layout:
     """Whoever takes a choice from it places the task and tells the timeline, or else calls `rule_out`."""
 
-    def __init__(self, graph: Graph, pending: Pending, timeline: Timeline, links: Links) -> None:
+    def __init__(
+        self, graph: Graph, pending: Pending, timeline: Timeline, estimator: Estimator, links: Links
+    ) -> None:
+        self._best_ratios = estimator.best_ratios
         self._graph, self._pending, self._timeline, self._links = graph, pending, timeline, links
         self._window: list[Node] = []
         self._unseen: Iterator[Node] = iter(())
@@ -90,13 +98,29 @@ class Layout:
             moves = self._moves_to(node, candidate)
             finish = max(waits[candidate], moves.seconds) + run
             cost = finish + run * (doubt - 1) + moves.new_seconds
-            if node.tail_seconds and candidate.memory is not estimate.fastest.memory:
-                # What follows must then either be as slow, or make the move that this task spares itself.
-                staying = node.tail_seconds * (run / estimate.best_seconds - 1)
-                cost += min(staying, sum(self._moves_to(node, estimate.fastest)))
+            if node.tail_seconds and node.request.arrays is not None:
+                cost += self._cost_of_staying(node, candidate)
             if cost < least_cost:
                 best, least_cost, best_finish = candidate, cost, finish
         return best, best_finish
+
+    def _cost_of_staying(self, node: Node, candidate: Candidate) -> float:
+        """What follows the task must either go at this resource's pace too, or make a move after all."""
+        estimate, step_seconds = node.estimate, node.estimate.seconds[candidate]
+        idle = (each for each in self._timeline.idle if each.memory is not candidate.memory)
+        other = min(
+            filter(estimate.seconds.__contains__, idle), key=estimate.seconds.__getitem__, default=None
+        )
+        if other is not None and estimate.seconds[other] < step_seconds + self._timeline.waits[candidate]:
+            step_seconds += self._timeline.waits[candidate]
+        else:
+            other = estimate.fastest
+        if other.memory is candidate.memory:
+            return 0.0
+        there_seconds = node.tail_seconds * estimate.seconds[other] / estimate.best_seconds
+        anyway_seconds = max(there_seconds, self._pending.work_seconds(self._graph, 0.0))
+        lost_seconds = node.tail_seconds * step_seconds / estimate.best_seconds - anyway_seconds
+        return min(lost_seconds, sum(self._moves_to(node, other))) if lost_seconds > 0 else 0.0
 
     def _choices_among(self, ready: Iterator[Request]) -> Iterator[Choice]:
         self._window, self._unseen = [], self._look_through(ready)
@@ -134,13 +158,37 @@ class Layout:
                 return Choice(least, candidate, UNTIMED)
             if not estimate.is_known and self._timeline.is_probing():
                 return Choice(others[:WINDOW][-1], candidate, UNTIMED)
+        is_root = node.tail_seconds and not node.request.waited_for and node.request.arrays is not None
+        if is_root and (other := self._chain_held(candidate, node)):
+            return Choice(other, candidate, HELD)
         turn_seconds = (self._due_seconds(node) - finish) / SPARE_TURNS
-        if turn_seconds > estimate.best_seconds and node.times_passed < _MOST_PASSES:
+        if turn_seconds < estimate.best_seconds:
+            turn_seconds = 0.0
+        # The time that its arguments take to get there is free for a task whose own are there already.
+        turn_seconds = max(turn_seconds, self._moves_to(node, candidate).seconds)
+        if turn_seconds and node.times_passed < _MOST_PASSES:
             to_beat = WORTHWHILE * self._unsuitability(node, candidate)
             if other := self._best_suited(candidate, to_beat, turn_seconds, node.request.priority):
                 node.times_passed += 1
                 return Choice(other, candidate, SUITED)
         return Choice(node, candidate, SOONEST)
+
+    def _chain_held(self, candidate: Candidate, root: Node) -> Node | None:
+        """A chain that is too costly to move, and that should go on before `root` ties another to this place."""
+        path_seconds = root.tail_seconds + root.estimate.best_seconds
+        if path_seconds > self._pending.work_seconds(self._graph, 0.0):
+            return None
+        for node in itertools.islice(self._nodes(), WINDOW):
+            if node.request.arrays is None or not node.request.waited_for:
+                continue
+            if (
+                self._may_run(node, candidate, root.request.priority)
+                and not self._moves_to(node, candidate).seconds
+            ):
+                seconds = node.estimate.seconds
+                elsewhere = [self._moves_to(node, each).seconds for each in seconds if each is not candidate]
+                return node if min(elsewhere, default=0.0) >= node.estimate.best_seconds else None
+        return None
 
     def _fill_idle(self) -> Iterator[Choice]:
         """A resource that is soonest for nothing can still take on what nobody needs for a while."""
@@ -170,13 +218,17 @@ class Layout:
         priority: float = -math.inf,
     ) -> Node | None:
         """The task that is least unsuitable there, of those that would end before they are needed."""
+        if to_beat <= self._best_ratios.get(candidate, 0.0):
+            return None
+        ratios = []
         fitting: list[tuple[float, int, Node, float]] = []
         for position, node in enumerate(self._nodes()):
             if node.request.priority < priority or (position >= WINDOW and (fitting or to_beat < math.inf)):
                 break
             estimate = node.estimate
             run = estimate.seconds.get(candidate, math.inf)
-            if run >= to_beat * estimate.machine_seconds or run > longest_seconds:
+            ratios.append(run / estimate.machine_seconds)
+            if ratios[-1] >= to_beat or run > longest_seconds:
                 continue
             due = self._due_seconds(node)
             spare = due - run * estimate.doubt_on(candidate) * self._rare_doubt(node)
@@ -184,8 +236,9 @@ class Layout:
                 continue
             is_risky = candidate in estimate.untried and due < SAFE_TURNS * run
             if not (is_risky and self._timeline.is_running(node.request.family, candidate.identity)):
-                fitting.append((run / estimate.machine_seconds, position, node, spare))
+                fitting.append((ratios[-1], position, node, spare))
                 priority = node.request.priority
+        self._best_ratios[candidate] = min(ratios, default=0.0)
         best = None
         for least, _, node, spare in sorted(fitting)[:_MOST_PRICED]:
             if least >= to_beat:
@@ -235,7 +288,10 @@ class Layout:
         if moves is None:
             seconds = new_seconds = 0.0
             for source, target, nbytes, is_queued in node.request.moves(candidate):
-                hop = self._links.seconds(source, target, nbytes) or _UNTIMED_MOVE_SECONDS
+                hop = (
+                    self._links.seconds(source, target, nbytes)
+                    or UNTIMED_MOVE_SHARE * node.estimate.best_seconds
+                )
                 seconds += hop
                 new_seconds += 0.0 if is_queued else hop
             moves = self._moves[node, candidate.memory] = _Moves(seconds, new_seconds)
@@ -268,5 +324,3 @@ class Layout:
 
 
 _NO_MOVES = _Moves(0.0, 0.0)
-# Next to nothing, so that the link gets timed, but enough to break a tie.
-_UNTIMED_MOVE_SECONDS = 1e-9

@@ -68,7 +68,7 @@ class Planner:
         finally:
             self._graph = self._choice = None
 
-    def is_deciding(self, request: Request) -> bool:
+    def is_deciding(self, decision: Decision, request: Request) -> bool:
         """False for a task that comes alone and is no part of a graph, which is placed as by `submit`."""
         if self._graph is None or not request.is_ready:
             return False
@@ -76,7 +76,9 @@ class Planner:
             if len(self._graph_tasks) >= MAX_TASKS:
                 self._graph_tasks.clear()
             self._graph_tasks.add(request.family)
-        return self._choice is not None or len(self._graph) > 1 or request.family in self._graph_tasks
+        if self._choice is not None:
+            return True
+        return len(decision.forecasts) > 1 and (len(self._graph) > 1 or request.family in self._graph_tasks)
 
     def choose(self, decision: Decision, request: Request, on_offer: list[Forecast]) -> Forecast | None:
         """The variant for the resource that the plan has chosen, or else a trial that is worth its cost."""
@@ -164,12 +166,14 @@ class Planner:
         timeline = Timeline(self._candidates, self._schedule, self._tails, first.priority)
         if timeline.is_any_open() or (first.arrays is not None and len(graph) <= MOST_LAID_OUT):
             self._pending.refresh(graph, is_growing=is_growing)
-            layout = Layout(graph, self._pending, timeline, self._model.links)
+            layout = Layout(graph, self._pending, timeline, self._estimator, self._model.links)
             for choice in layout.choices():
                 self._choice = choice
                 yield choice.node.request
                 if booking := self._schedule.bookings.get(choice.node.request):
                     timeline.note_placed(booking)
+                    if not timeline.is_any_open() and [booking.request] == list(graph.changes()):
+                        return  # A chain has gone on, and all else is as in the plan before.
                 else:
                     layout.rule_out(choice)
         if timeline.idle and next(graph.ready(on=timeline.idle), None) is not None:
@@ -180,5 +184,7 @@ class Planner:
     def _choose_alone(self, graph: Graph, request: Request) -> Choice:
         node = self._pending.node(request)
         timeline = Timeline(self._candidates, self._schedule, self._tails, request.priority)
-        candidate, _ = Layout(graph, self._pending, timeline, self._model.links).soonest(node)
+        candidate, _ = Layout(graph, self._pending, timeline, self._estimator, self._model.links).soonest(
+            node
+        )
         return Choice(node, candidate or node.estimate.fastest, SOONEST)

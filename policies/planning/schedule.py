@@ -121,7 +121,8 @@ class Schedule:
             return [
                 each
                 for each in forecasts
-                if each.basis is Basis.SAME_CALLS or (case.size is not None and each.profile.level is not None)
+                if each.basis is Basis.SAME_CALLS
+                or (case.size is not None and each.profile.level is not None)
             ]
         sizes = family.sizes
         if case.size is not None or not sizes.are_scattered:
