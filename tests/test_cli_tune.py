@@ -79,6 +79,16 @@ def test_a_files_batch_and_dtype_are_tuned_unless_an_option_says_otherwise(cl_de
         assert (result["batch"], result["dtype"]) == expected
 
 
+def test_bfloat16_is_tuned_under_a_key_of_its_own_and_compared(cl_device, capsys, monkeypatch):
+    pytest.importorskip("ml_dtypes")
+    monkeypatch.setattr("dselect.cli.compare.ROUNDS", 1)
+    assert tune(capsys, SHAPE, "--dtype", "bf16", "--candidates", "1")["dtype"] == "bfloat16"
+    for dtype, is_tuned in ("bfloat16", True), ("float32", False):
+        assert main(["plan", SHAPE, "--dtype", dtype, "--json"]) == 0
+        assert bool(json.loads(capsys.readouterr().out)["tuned"]) == is_tuned
+    assert main(["compare", SHAPE, "--dtype", "bf16", "--a-mask", "100%", "--epilogue", "relu"]) == 0
+
+
 @pytest.mark.parametrize(
     "command", [["tune", "--candidates", "1"], ["plan"], ["compare"]], ids=lambda c: c[0]
 )

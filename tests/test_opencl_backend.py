@@ -225,6 +225,8 @@ def test_a_discovered_queue_or_context_that_stays_broken_is_replaced(cl_device, 
         broken.add(queue if part == "queue" else queue.context)
         assert isinstance(policy.submit(step).exception(), cl.Error)
         replacement = policy.submit_and_wait(step)
+        echo = ds.Task("echo", opencl=lambda queue, x: x.context == queue.context and x, staged=True)
+        assert policy.submit_and_wait(echo, np.arange(3)).get().tolist() == [0, 1, 2]
     assert (replacement.context == queue.context) == (part == "queue")
     assert list(ds.discover().values())[1].context == replacement.context
 

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
     ranking = list(itertools.islice(heuristic.ranked_layouts(desc, arch), 1 + RUNNERS_UP))
     stored = winners.stored_config(device, desc) if device else None
-    plan = _plan(desc, arch, ranking, stored)
+    plan = shape._asdict() | _plan(desc, arch, ranking, stored)
     if args.json:
         output.print_json(plan)
     else:
@@ -84,10 +84,6 @@ def _plan(
     hardware, (winner, *losers) = desc.hardware, ranking
     config = heuristic.configure(desc, arch, winner.layout)
     plan = {
-        "m": desc.m,
-        "n": desc.n,
-        "k": desc.k,
-        "dtype": desc.dtype.name,
         "arch": hardware.name,
         "family": hardware.family,
         "compute_units": hardware.compute_units,

@@ -27,7 +27,7 @@ def given_shape(args: argparse.Namespace) -> Shape:
 
 def add_product_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--dtype", type=_dtype, metavar="TYPE", help="float16, float32 (the default) or float64"
+        "--dtype", type=_dtype, metavar="TYPE", help="float16, bfloat16, float32 (the default) or float64"
     )
     parser.add_argument("--batch", type=int, metavar="N", help="products in one call (default: 1)")
     parser.add_argument("--transpose-a", action="store_true", help="a is a transposed view, as in x.T @ y")
@@ -46,11 +46,13 @@ def describe(shape: Shape, args: argparse.Namespace, hardware: "Hardware | cl.De
         shape.m,
         shape.n,
         shape.k,
-        shape.dtype,
+        shape.product_dtype,
         hardware,
         batch=shape.batch,
         a_transposed=args.transpose_a,
         b_transposed=args.transpose_b,
+        a_bfloat16=shape.dtype == "bfloat16",
+        b_bfloat16=shape.dtype == "bfloat16",
         b_resident=args.resident,
     )
 

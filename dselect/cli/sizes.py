@@ -11,6 +11,7 @@ AXES = ("m", "n", "k")
 
 _DTYPES = {
     "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
     "float32": ("fp32", "f32", "float", "single"),
     "float64": ("fp64", "f64", "double"),
 }
@@ -25,6 +26,11 @@ class Shape(NamedTuple):
     k: int
     batch: int = 1
     dtype: str = "float32"
+    """Of the operands."""
+
+    @property
+    def product_dtype(self) -> str:
+        return "float32" if self.dtype == "bfloat16" else self.dtype
 
 
 def is_typed_shape(word: str) -> bool:

@@ -15,7 +15,6 @@ import numpy as np
 from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues, with_options
 from dselect.cli.shapes import read_shapes
-from dselect.cli.sizes import Shape
 from dselect.gemm import heuristic
 from dselect.gemm.config import GemmConfig, GemmDesc, whole_number
 from dselect.gemm.device import runner
@@ -55,19 +54,19 @@ def run(args: argparse.Namespace) -> int:
     shapes = [with_options(shape, args) for shape in read_shapes(args.shapes or DEFAULT_SHAPES, overridden)]
     whole_number("--candidates", args.candidates)
     jobs = [
-        (name, queue, describe(shape, args, queue.device))
-        for name, queue, dtypes in _capable_queues(args.device, {shape.dtype for shape in shapes})
+        (name, queue, shape, describe(shape, args, queue.device))
+        for name, queue, dtypes in _capable_queues(args.device, {shape.product_dtype for shape in shapes})
         for shape in shapes
-        if shape.dtype in dtypes
+        if shape.product_dtype in dtypes
     ]
     for *_, desc in jobs:  # Before hours are spent on the others.
         check_memory(desc)
 
     results = []
-    for number, (name, queue, desc) in enumerate(jobs, 1):
-        shape = f"{_batch_of(desc.batch)}{desc.m} x {desc.n} x {desc.k} {desc.dtype}"
-        title = f"[{number}/{len(jobs)}] {shape} on {name}"
-        results.append({"device": name, **_tune(title, queue, desc, args.candidates)})
+    for number, (name, queue, shape, desc) in enumerate(jobs, 1):
+        words = f"{_batch_of(shape.batch)}{shape.m} x {shape.n} x {shape.k} {shape.dtype}"
+        title = f"[{number}/{len(jobs)}] {words} on {name}"
+        results.append({"device": name, **shape._asdict(), **_tune(title, queue, desc, args.candidates)})
 
     if args.json:
         output.print_json(results)
@@ -102,9 +101,7 @@ def _tune(title: str, queue: "cl.CommandQueue", desc: GemmDesc, candidates: int)
         if trial.discarded:
             output.say(f"  discarded {in_words(trial.config)}: {trial.discarded}", stderr=True)
 
-    result: dict[str, Any] = Shape(desc.m, desc.n, desc.k, desc.batch, desc.dtype.name)._asdict() | {
-        "config": None
-    }
+    result: dict[str, Any] = {"config": None}
     if sound := [trial for trial in trials if not trial.discarded]:
         winner = min(sound, key=lambda trial: trial.seconds)
         result.update(

@@ -14,6 +14,7 @@ from dselect.cli import output
 from dselect.cli.sizes import Shape
 from dselect.data import Resident, resident
 from dselect.gemm.views import Array, Mask, mask_shape
+from dselect.operations.dtypes import named, widened
 from dselect.operations.memory import memory_bytes
 
 # The operands, and the results and temporaries of the ways that are compared, in copies of each.
@@ -63,13 +64,13 @@ class Workload:
     @property
     def is_numpys_own(self) -> bool:
         """Whether gemm on the CPU would only call `numpy.matmul`."""
-        return self.is_plain and self.a.dtype != np.float16
+        return self.is_plain and self.a.itemsize > 2
 
     @property
     def tolerance(self) -> float:
         """Rounding grows with the root of the depth of the sum, except in float16, which sums in float32."""
         growth = 1.0 if self.a.dtype == np.float16 else math.sqrt(self.a.shape[-1])
-        return 16 * growth * float(np.finfo(self.a.dtype).eps)
+        return 16 * growth * float(np.finfo(widened(self.a.dtype)).eps)
 
     def plain(self) -> Workload:
         return Workload(self.shape_in_words, self.a, self.b)
@@ -83,11 +84,11 @@ class Workload:
             z = self.options["epilogue"](z)
         if self.live_results is not None:
             z *= self.live_results
-        return z.astype(self.a.dtype, copy=False)
+        return z.astype(widened(self.a.dtype), copy=False)
 
 
 def make_workload(shape: Shape, args: argparse.Namespace) -> Workload:
-    (m, n, k, batch, _), dtype, block = shape, np.dtype(shape.dtype), args.mask_block
+    (m, n, k, batch, _), dtype, block = shape, named(shape.dtype), args.mask_block
     _check(shape, args.epilogue)
     generator = np.random.default_rng(0)
 
@@ -105,7 +106,7 @@ def make_workload(shape: Shape, args: argparse.Namespace) -> Workload:
     words = f"{batch} of " * (batch > 1) + f"({m} x {k}) @ ({k} x {n}) in {dtype}"
     workload = Workload(words, a, resident(b) if args.resident else b)
     if args.epilogue:
-        bias = generator.standard_normal(n).astype(dtype)
+        bias = generator.standard_normal(n).astype(widened(dtype))
         epilogue = partial(_scale_bias_activate, EPILOGUES[args.epilogue], bias)
         workload = _with(workload, f"with scale, bias and {args.epilogue}", epilogue=epilogue)
     if args.a_mask is not None:
@@ -120,11 +121,11 @@ def make_workload(shape: Shape, args: argparse.Namespace) -> Workload:
 
 
 def _check(shape: Shape, epilogue: str | None) -> None:
-    m, n, k, batch, dtype = shape
+    m, n, k, batch, _ = shape
     if epilogue == "swiglu" and n % 2:
         raise ValueError(f"swiglu gates one half of the columns by the other, so N must be even, not {n}")
     elements = OPERAND_COPIES * k * (m + n) + RESULT_COPIES * m * n
-    nbytes = batch * elements * np.promote_types(dtype, np.float32).itemsize
+    nbytes = batch * elements * np.promote_types(shape.product_dtype, np.float32).itemsize
     if nbytes > memory_bytes():
         raise MemoryError(
             f"comparing at this size takes about {nbytes >> 30:,} GiB, and this machine has "

@@ -13,6 +13,7 @@ from dselect.data import resident
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
 from dselect.gemm.product import Array, Product
+from dselect.operations import dtypes
 from dselect.operations.memory import memory_bytes
 
 ROUNDS = 3  # The configurations take turns, so that a passing disturbance cannot pick the winner.
@@ -46,7 +47,7 @@ def check_memory(desc: GemmDesc) -> None:
 def sample_product(desc: GemmDesc) -> Product:
     """Operands of small whole numbers. Their sums are exact in any order, so a check needs no tolerance."""
     random = np.random.default_rng(0)
-    values = np.array([-2, -1, 1, 2], desc.dtype)
+    values = np.array([-2, -1, 1, 2], dtypes.named("bfloat16") if desc.a_bfloat16 else desc.dtype)
 
     def operand(rows: int, columns: int, transposed: bool) -> Array:
         shape = (desc.batch, columns, rows) if transposed else (desc.batch, rows, columns)
