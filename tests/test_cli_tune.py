@@ -33,16 +33,16 @@ def desc(cl_device):
 
 
 @pytest.fixture
-def launched(desc, monkeypatch):
-    """The configurations that reach the real kernel, in order."""
-    launcher = runner.LAUNCHERS[get_best_config(desc).kernel]
-    run, configs = launcher.run, []
+def launched(monkeypatch):
+    """The configurations with which each new kind of product has run, in order."""
+    run, configs = runner._run, []
 
-    def record(queue, product, config):
-        run(queue, product, config)
+    def record(queue, product, desc, config):
+        launch = run(queue, product, desc, config)
         configs.append(config)
+        return launch
 
-    monkeypatch.setattr(launcher, "run", record)
+    monkeypatch.setattr(runner, "_run", record)
     return configs
 
 
@@ -122,7 +122,7 @@ def test_the_fastest_right_answer_wins_and_gemm_and_matmul_use_it(
     with ds.FixedResourcePolicy([queue]) as policy:
         assert (policy.submit_and_wait(gemm, A, B) == K).all()
         assert (matmul(A, B, policy=policy) == K).all()
-    assert launched == [sound, sound]
+    assert set(launched) == {sound}
 
 
 def test_transposed_and_resident_operands_are_tuned_as_gemm_sees_them(queue, rivals, launched, capsys):
@@ -167,19 +167,18 @@ def test_a_stored_configuration_that_makes_no_sense_is_ignored(queue, desc, laun
     assert launched == [get_best_config(desc)]
 
 
-def test_a_stored_configuration_that_no_longer_builds_is_ignored(queue, desc, launched, monkeypatch):
+def test_a_stored_configuration_that_no_longer_builds_is_ignored(queue, desc, monkeypatch):
     stale = replace(get_best_config(desc), registers=999)
     winners.save_config(queue.device, desc, stale, 1.0)
-    launcher, tried = runner.LAUNCHERS[stale.kernel], []
-    run = launcher.run
+    run, tried = runner._run, []
 
-    def fail_to_build(queue, product, config):
+    def fail_to_build(queue, product, desc, config):
         tried.append(config)
         if config == stale:
             raise BuildError("the driver has changed its mind")
-        run(queue, product, config)
+        return run(queue, product, desc, config)
 
-    monkeypatch.setattr(launcher, "run", fail_to_build)
+    monkeypatch.setattr(runner, "_run", fail_to_build)
     assert (gemm.run(queue, A, B) == K).all()
     assert tried == [stale, get_best_config(desc)]
 
