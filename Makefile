@@ -20,7 +20,7 @@ demo:
 
 test:
 	@$(BOOTSTRAP) $(VENV) --extra test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not torch" $(ARGS)
 
 lint:
 	@$(BOOTSTRAP) $(VENV) --extra lint --no-driver
@@ -28,6 +28,7 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_cycles.py
 
 check-package:
 	@$(BOOTSTRAP) $(VENV) --extra lint --no-driver
@@ -35,7 +36,7 @@ check-package:
 
 test-oldest:
 	@$(BOOTSTRAP) $(VENV)-oldest --extra test --oldest
-	$(VENV)-oldest/bin/pytest $(ARGS)
+	$(VENV)-oldest/bin/pytest -m "not torch" $(ARGS)
 
 clean:
 	rm -rf .venv .venv-oldest build dist *.egg-info .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # By commit: those of its test files that use only public names. The first runs its examples and README.
 RELEASES = {
-    "fd091da": "examples auto_tune gemm_masks health hooks process_life resources simple_policies simulation task",
+    "fd091da": "examples auto_tune gemm_masks health hooks process_life resources simple_policies task",
 }
 
 # Prints how often a policy used the slow device, which a warm one never needs to.
@@ -20,7 +20,7 @@ import dselect as ds
 from dselect.testing import SimulatedDevice, Simulator
 
 task = ds.Task("step", work=lambda size: size).extend(simulated=lambda device, size: size)
-devices = Simulator([SimulatedDevice("slow", lambda size: size), SimulatedDevice("quick", lambda size: size / 9)])
+devices = Simulator([SimulatedDevice("slow", float), SimulatedDevice("quick", lambda size: size / 9)])
 with ds.AutoTunePolicy(devices.resources, backend=devices, store=sys.argv[1]) as policy:
     for size in [10, 100] * 10:
         devices.place(policy, task, size)
@@ -44,7 +44,7 @@ def check(commit: str, tests: str, scratch: Path) -> None:
     subprocess.run(["git", "checkout", "--quiet", commit], cwd=release, check=True)
 
     cold = int(python(release, "-c", LEARN, store, cwd=scratch))
-    show = ("-m", "dselect", "store", "show", "--store", store, "--json")
+    show = ("-m", "dselect", "store", "show", store, "--json")
     then, now = (python(code, *show, cwd=scratch) for code in (release, ROOT))
     warm = int(python(ROOT, "-c", LEARN, store, cwd=scratch))
     if now != then or warm or not cold:

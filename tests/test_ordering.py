@@ -273,3 +273,21 @@ def test_the_sorted_set_stays_sorted_as_entries_come_and_go(toggles):
                 found.add(entries.setdefault(number, ((number,), number)))
     assert list(found) == sorted(entries) == list(reversed(found))[::-1]
     assert len(found) == len(entries)
+
+
+def test_a_waiting_caller_hands_its_own_job_over():
+    class Locking(ManualBackend):
+        lock = threading.Lock()
+
+        def submit(self, resource, job):
+            with self.lock:
+                super().submit(resource, job)
+
+    backend = Locking()
+    policy = ds.RoundRobinPolicy(["a"], backend=backend, capacity=1)
+    policy.submit(TASK)
+    caller = Caller(policy, TASK)
+    with backend.lock:
+        backend.finish()
+    assert caller.answer().resource == "a"
+    backend.finish()

@@ -183,8 +183,11 @@ class Placer:
         self.placements += 1
         self._ledger.open(record, candidate)
         caller = self.callers.of.get(record)
-        if caller is not None and (caller.is_coroutine or record.is_launcher):
-            # A launcher needs its caller's thread, and a coroutine may be cancelled before it wakes.
+        if caller is not None and (
+            caller.is_coroutine or record.is_launcher or not candidate.backend.claims_jobs
+        ):
+            # A coroutine may be cancelled before it wakes, and a launcher needs its caller's thread. So may a
+            # back end, if this thread is inside its `job.finish`.
             self.callers.offers[record] = time.monotonic()
             caller.wakeup.send()
         else:
