@@ -25,6 +25,12 @@ def processor_queue() -> cl.CommandQueue:
     sys.exit("this benchmark needs an OpenCL driver for the processor; `dselect devices` says how to get one")
 
 
+def parse_shape(text: str) -> tuple[int, int, int]:
+    """M, N and K, from a command line's `MxNxK`."""
+    m, n, k = map(int, text.split("x"))
+    return m, n, k
+
+
 def matrix(*shape: int, transposed: bool = False, dtype: DTypeLike = np.float32) -> NDArray[Any]:
     """Random numbers, repeated: drawing a billion fresh ones would take longer than the benchmark."""
     array = np.empty((*shape[:-2], shape[-1], shape[-2]) if transposed else shape, dtype)

@@ -1,8 +1,9 @@
-"""What the CPU kernel does that a BLAS does not: fusion, sparsity, half precision and small batches."""
+"""What the CPU kernel does that a BLAS does not: fusion, sparsity, 16-bit types and small batches."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,8 +16,19 @@ from harness import Figure, interleaved, print_figures
 from numpy.typing import NDArray
 
 from dselect.gemm import gemm, resident
+from dselect.gemm.device.cpu_source import has_bfloat_dot
 
 Array = NDArray[Any]
+
+MASKED = [  # m, n, k and the mask's block
+    (1280, 1280, 1280, 128),
+    (1280, 1280, 1280, 64),
+    (2048, 2048, 512, 128),
+    (4096, 4096, 512, 128),
+    (2048, 2048, 2048, 128),
+    (2048, 2048, 2048, 64),
+    (2048, 2048, 2048, 32),
+]
 
 
 def speed_up(baseline: Callable[[], Array], ours: Callable[[], Array]) -> float:
@@ -42,20 +54,49 @@ def fusion(queue: cl.CommandQueue) -> Iterator[Figure]:
 
 
 def sparsity(queue: cl.CommandQueue) -> Iterator[Figure]:
-    for size, block in [(2048, 128), (2048, 64), (2048, 32), (1280, 128)]:
-        a, b = matrix(size, size), matrix(size, size)
-        blocks = size // block
-        mask = np.random.default_rng(0).permutation(blocks**2).reshape(blocks, blocks) < round(blocks**2 / 5)
-        elements = mask.repeat(block, axis=0).repeat(block, axis=1)
+    def live_fifth(rows: int, columns: int, block: int) -> tuple[Array, Array]:
+        """A mask, and the same with an entry for each element."""
+        shape = -(-rows // block), -(-columns // block)
+        order = np.random.default_rng(0).permutation(math.prod(shape)).reshape(shape)
+        mask = order < round(order.size / 5)
+        return mask, mask.repeat(block, axis=0).repeat(block, axis=1)[:rows, :columns]
+
+    for m, n, k, block in MASKED:
+        a, b = matrix(m, k), matrix(k, n)
+        (out_mask, in_out), (a_mask, in_a) = live_fifth(m, n, block), live_fifth(m, k, block)
         dense = partial(gemm.run, queue, a, b)
-        masked = {name: partial(dense, mask_block=block, **{name: mask}) for name in ("out_mask", "a_mask")}
-        require_close(masked["out_mask"](), a @ b * elements)
-        require_close(masked["a_mask"](), a * elements @ b)
+        masked = {
+            "out_mask": partial(dense, mask_block=block, out_mask=out_mask),
+            "a_mask": partial(dense, mask_block=block, a_mask=a_mask),
+        }
+        require_close(masked["out_mask"](), a @ b * in_out)
+        require_close(masked["a_mask"](), a * in_a @ b)
         seconds = interleaved({"NumPy": partial(np.matmul, a, b), "dense": dense, **masked})
         for name in masked:
             ratio = min(seconds["NumPy"], seconds["dense"]) / seconds[name]
-            measure = f"{name} 20% live, {size}^3, blocks of {block}, over the faster dense product"
+            measure = f"{name} 20% live, {m} x {n} x {k}, blocks of {block}, over the faster dense product"
             yield Figure(measure, ratio, 3.5)
+
+
+def bfloat16(queue: cl.CommandQueue) -> Iterator[Figure]:
+    """NumPy multiplies the same values as float32."""
+    import ml_dtypes
+
+    has_instruction = has_bfloat_dot(queue)
+    for m, n, k in [(1024, 1024, 1024), (2048, 2048, 2048), (1024, 700, 512), (128, 3072, 768)]:
+        a, b = matrix(m, k, dtype=ml_dtypes.bfloat16), matrix(k, n, dtype=ml_dtypes.bfloat16)
+        in_float32 = partial(np.matmul, a.astype(np.float32), b.astype(np.float32))
+        ratio = speed_up(in_float32, partial(gemm.run, queue, a, b))
+        measure = f"Two bfloat16 operands, {m} x {n} x {k}, over NumPy's float32"
+        yield Figure(measure, ratio, 1.7) if has_instruction else Figure(measure, ratio, note="by widening")
+
+    n, k = 4096, 8192  # Beyond the cache.
+    b = matrix(k, n, dtype=ml_dtypes.bfloat16)
+    weights, b = resident(b), b.astype(np.float32)
+    for m in (1, 2, 4, 8, 16):
+        a = matrix(m, k)
+        ratio = speed_up(partial(np.matmul, a, b), partial(gemm.run, queue, a, weights))
+        yield Figure(f"{m} x {n} x {k}, float32 times resident bfloat16, over NumPy's float32", ratio, 1.5)
 
 
 def half_precision(queue: cl.CommandQueue) -> Iterator[Figure]:
@@ -77,9 +118,6 @@ def others(queue: cl.CommandQueue) -> Iterator[Figure]:
         a, b = matrix(batch, size, size), matrix(batch, size, size)
         ratio = speed_up(partial(np.matmul, a, b), partial(gemm.run, queue, a, b))
         yield Figure(f"A batch of {batch} products of {size}^3, over NumPy", ratio)
-    a, b = matrix(128, 2048), matrix(2048, 2048)
-    ratio = speed_up(partial(np.matmul, a, b), partial(gemm.run, queue, a, resident(b)))
-    yield Figure("128 x 2048 x 2048 with b resident, over NumPy", ratio)
 
 
 def memory(queue: cl.CommandQueue) -> Iterator[Figure]:
@@ -99,7 +137,7 @@ def memory(queue: cl.CommandQueue) -> Iterator[Figure]:
         )
 
 
-PARTS = {part.__name__: part for part in (fusion, sparsity, half_precision, others, memory)}
+PARTS = {part.__name__: part for part in (fusion, sparsity, half_precision, bfloat16, others, memory)}
 
 
 def main() -> None:
