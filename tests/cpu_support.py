@@ -6,8 +6,12 @@ Run as a script, it takes every form through them under Oclgrind.
 from dataclasses import replace
 
 import numpy as np
+from ml_dtypes import bfloat16
 
+from dselect.fusion import trace
 from dselect.gemm import GemmConfig, gemm, resident
+from dselect.gemm.device import cpu
+from dselect.gemm.product import Product
 
 FORMS = ("cpu", "cpu_stream", "cpu_dot", "cpu_axpy", "cpu_small")
 LAYOUTS = {
@@ -48,26 +52,28 @@ def elements(mask, block, shape):
 
 
 def check_product(
-    queue, config, m, n, k, *, dtype=np.float32, batch=(), layouts=("rows", "rows"), scaled=False,
-    gated=False, masks=(), mask_block=8, residents=False, seed=0,
+    queue, config, m, n, k, *, dtypes=(np.float32,) * 2, batch=(), layouts=("rows", "rows"),
+    scaled=False, gated=False, masks=(), mask_block=8, residents=False, seed=0,
 ):  # fmt: skip
     """`n` counts the result's columns. Dead blocks hold NaN, and so does all the memory around `out`."""
     rng = np.random.default_rng(seed)
+    dtype = np.float32 if bfloat16 in dtypes else dtypes[0]
 
-    def random(*shape):
+    def random(*shape, dtype=dtype):
         return rng.uniform(-1, 1, shape).astype(dtype)
 
     def random_mask(rows, columns):
         return rng.random((-(-rows // mask_block), -(-columns // mask_block))) < 0.5
 
-    a, b = random(*batch, m, k), LAYOUTS[layouts[1]](random(*batch, k, n * (1 + gated)))
+    a = random(*batch, m, k, dtype=dtypes[0])
+    b = LAYOUTS[layouts[1]](random(*batch, k, n * (1 + gated), dtype=dtypes[1]))
     options = {"config": config, "mask_block": mask_block}
     if "a_mask" in masks:
         options["a_mask"] = random_mask(m, k)
         live = elements(options["a_mask"], mask_block, (m, k))
         a[..., ~live] = np.nan
         a = LAYOUTS["rows" if layouts[0] == "one row" else layouts[0]](a)
-        expected = np.where(live, a, 0).astype(float) @ b.astype(float)
+        expected = np.where(live, a.astype(float), 0) @ b.astype(float)
     else:
         a = LAYOUTS[layouts[0]](a)
         expected = a.astype(float) @ b.astype(float)
@@ -99,8 +105,22 @@ def check_every_path(queue):
         check_product(queue, config, 23, 27, 19, batch=(2,), scaled=True)
         check_product(queue, replace(config, transposed=True, split_k=2), 9, 13, 35, layouts=("columns",) * 2)
         check_product(queue, config, 13, 11, 21, gated=True, masks=("a_mask", "out_mask"), residents=True)
-        check_product(queue, config, 7, 13, 18, dtype=np.float16, layouts=("backwards", "rows"))
+        check_product(queue, config, 7, 13, 18, dtypes=(np.float16,) * 2, layouts=("backwards", "rows"))
     gemm.run(queue, np.ones((45, 2), "f4"), np.ones((2, 3), "f4"), config=tiny_blocks("cpu_small", 4))
+    check_product(
+        queue, tiny_blocks("cpu", 4), 7, 13, 19, dtypes=(bfloat16,) * 2, layouts=("rows", "columns")
+    )
+    check_whole_rows(queue)
+
+
+def check_whole_rows(queue):
+    """Through the launcher, as only a real processor is given this kernel unasked."""
+    a, b, out = np.ones((1, 14, 21), "f4"), np.ones((1, 21, 11), "f4"), np.empty((1, 14, 1), "f4")
+    prologue = trace(lambda a: a / a.sum(-1, keepdims=True), a.shape, a.dtype)
+    epilogue = trace(lambda z: z.mean(-1), (1, 14, 11), a.dtype)
+    product = Product(a, b, out, alpha=2, prologue=prologue, epilogue=epilogue)
+    cpu.prepare(queue, product, tiny_blocks("cpu", 4, block_m=6, block_k=16))(queue, product)
+    np.testing.assert_allclose(out, 2, rtol=1e-6)
 
 
 if __name__ == "__main__":

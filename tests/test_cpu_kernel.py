@@ -13,19 +13,26 @@ import pytest
 from cpu_support import FORMS, LAYOUTS, check_product, tiny_blocks
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
+from threadpoolctl import threadpool_limits
 
 import dselect as ds
 from dselect.gemm import GemmDesc, gemm, get_best_config, resident
-from dselect.gemm.device import cpu_resident
+from dselect.gemm.device import cpu, cpu_resident
+from dselect.gemm.product import Product
+from dselect.opencl.workspace import workspace
 
 GENERAL = tiny_blocks("cpu", 16)
-# Every form plain, and then each vector width and dtype, with a gate.
+# Every form plain, and then each vector width and pair of dtypes, most with a gate.
 BUILDS = [
-    *((form, 16, np.float32, False) for form in FORMS),
-    ("cpu", 8, np.float16, True),
-    ("cpu_stream", 4, np.float16, True),
-    ("cpu_dot", 8, np.float16, True),
-    ("cpu", 2, np.float64, False),
+    *((form, 16, (np.float32,) * 2, False) for form in FORMS),
+    ("cpu", 8, (np.float16,) * 2, True),
+    ("cpu_stream", 4, (np.float16,) * 2, True),
+    ("cpu_dot", 8, (np.float16,) * 2, True),
+    ("cpu", 2, (np.float64,) * 2, False),
+    ("cpu", 16, (bfloat16,) * 2, False),
+    ("cpu", 8, (np.float32, bfloat16), True),
+    ("cpu_dot", 4, (bfloat16, np.float32), True),
 ]
 
 sizes = st.sampled_from([1, 2, 16, 64]) | st.integers(1, 150)
@@ -38,10 +45,10 @@ def _on_a_processor(request):
         pytest.skip("the OpenCL device is not a processor")
 
 
-@pytest.mark.parametrize(("form", "width", "dtype", "gated"), BUILDS)
+@pytest.mark.parametrize(("form", "width", "dtypes", "gated"), BUILDS)
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
-def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dtype, gated, data):
+def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dtypes, gated, data):
     config = tiny_blocks(
         form,
         width,
@@ -61,7 +68,7 @@ def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dt
     }
     shape = data.draw(st.tuples(sizes, sizes, sizes))
     check_product(
-        queue, config, *shape, dtype=dtype, gated=gated, **data.draw(st.fixed_dictionaries(options))
+        queue, config, *shape, dtypes=dtypes, gated=gated, **data.draw(st.fixed_dictionaries(options))
     )
 
 
@@ -98,6 +105,14 @@ def test_halves_are_summed_in_single_precision_across_passes(queue):
     assert result.tolist() == [[4096]]
 
 
+@pytest.mark.parametrize("k", [1, 33, 64])
+def test_a_pair_of_bfloat16_takes_nothing_from_beyond_an_odd_k(queue, k):
+    a, b = np.full((7, k + 1), np.nan, bfloat16), np.full((k + 1, 40), np.nan, bfloat16)
+    a[:, :k], b[:k], b[k - 1, 3] = 1, 2, np.inf
+    result = gemm.run(queue, a[:, :k], b[:k], config=GENERAL)
+    np.testing.assert_array_equal(result, a[:, :k].astype("f4") @ b[:k].astype("f4"))
+
+
 def test_a_nan_in_b_does_not_reach_rows_whose_block_of_a_is_dead(queue):
     a, b = np.ones((8, 8), np.float32), np.ones((8, 8), np.float32)
     b[:4] = np.nan
@@ -129,6 +144,41 @@ def test_a_resident_operand_is_packed_once(queue, monkeypatch):
             gemm.run(queue, np.eye(rows, 60, dtype=b.dtype), weights, config=GENERAL), b[:rows]
         )
     assert sum(packed.shape == (1, 60, 70) for _, _, packed in packs) == 1  # Checks pack others.
+
+
+def test_parts_of_a_resident_that_lie_alike_are_packed_apart(queue):
+    a, b = np.eye(9, dtype="f4"), np.arange(2 * 3 * 9 * 40, dtype="f4").reshape(2, 3, 9, 40)
+    masks = np.ones((2, 3, 1, 1), bool)  # With a mask each, the matrices are multiplied one by one.
+    np.testing.assert_array_equal(gemm.run(queue, a, resident(b), out_mask=masks, config=GENERAL), b)
+
+
+def test_the_limit_on_numpys_threads_binds_the_kernel(queue, monkeypatch):
+    if not workspace(queue).works_in_host_memory:
+        pytest.skip("the device is not the host's processor")
+    workers, enqueue = [], cl.enqueue_nd_range_kernel
+
+    def record(queue, kernel, size, *args, **kwargs):
+        workers.append(size[0])
+        return enqueue(queue, kernel, size, *args, **kwargs)
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", record)
+    for limit in (2, 1, 2):
+        with threadpool_limits(limit):
+            check_product(queue, GENERAL, 150, 140, 130)
+        assert workers[-1] == min(limit, queue.device.max_compute_units)
+
+
+def test_more_workers_than_queues_do_every_unit_once(cl_device):
+    queue = cl.CommandQueue(context := cl.Context([cl_device]))
+    space = workspace(queue)
+    space.hardware = replace(space.hardware, compute_units=37)
+    a, b = np.ones((1, 900, 300), "f4"), np.ones((1, 300, 400), "f4")
+    for _ in range(2):  # The second launch needs the counters that the first has cleared.
+        product = Product(a, b, np.zeros((1, 900, 400), "f4"))
+        launch = cpu.prepare(cl.CommandQueue(context), product, GENERAL)
+        launch(queue, product)
+        assert launch.plan.workers == 37
+        assert (product.out == 300).all()
 
 
 def test_threads_that_share_a_device_do_not_share_scratch(queue):

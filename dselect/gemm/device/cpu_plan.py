@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dselect.gemm.arch.cpu import shares_panels
+from dselect.gemm.arch.cpu_forms import shares_panels
 from dselect.gemm.config import GemmConfig
 from dselect.opencl.integers import ceil_div, round_up
 

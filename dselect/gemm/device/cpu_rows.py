@@ -47,13 +47,14 @@ def multiply(queue: cl.CommandQueue, product: Product) -> cpu.Launch | None:
 
 def config_for(queue: cl.CommandQueue, product: Product) -> GemmConfig | None:
     space, dtype = workspace(queue), product.dtype
-    reads_a = product.a.dtype == dtype or (is_bfloat16(product.a.dtype) and dtype == FLOAT32)
-    writes_out = product.out.dtype in (np.float16, np.promote_types(dtype, FLOAT32))
-    if not (space.hardware.family == "cpu" and reads_a and writes_out and max(product.b.shape) <= MAX_SIZE):
+    has_prologue, reduces = product.prologue is not None, (product.epilogue or IDENTITY).reduces
+    if space.hardware.family != "cpu" or not (has_prologue or reduces) or max(product.b.shape) > MAX_SIZE:
         return None
-    reduces = (product.epilogue or IDENTITY).reduces
+    reads_a = product.a.dtype == dtype or (is_bfloat16(product.a.dtype) and dtype == FLOAT32)
+    if not reads_a or product.out.dtype not in (np.float16, np.promote_types(dtype, FLOAT32)):
+        return None
     desc = runner.describe(space.device, product)
-    layout = arch.whole_row_layout(desc, cpu.workers(space, product), product.prologue is not None, reduces)
+    layout = arch.whole_row_layout(desc, cpu.workers(space, product), has_prologue, reduces)
     return None if layout is None else configure(desc, arch, layout)
 
 

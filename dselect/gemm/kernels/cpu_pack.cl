@@ -103,8 +103,9 @@ INLINE void pack_by_squares(Operand operand, Source from, long rows, long column
                 prefetch_source(operand, from, at + WIDTH * from.column);
             }
             transpose(square);
-            UNROLLED for (int i = 0; i < WIDTH; i += rows_packed_together(operand))
-                store_packed(operand, square + i, to, row + i, column);
+            UNROLLED for (int i = 0; i < WIDTH; i++)
+                if (i % rows_packed_together(operand) == 0)
+                    store_packed(operand, square + i, to, row + i, column);
         }
     }
 }
