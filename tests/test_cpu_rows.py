@@ -37,7 +37,6 @@ def test_any_shape_and_stride_takes_one_pass_and_matches_numpy(
     queue, monkeypatch, rows, n, k, layout, options
 ):
     monkeypatch.setattr(rowwise, "run", None)
-    n = min(n, 200_000 // k)  # With a larger b, so few rows would take separate passes.
     a, b = LAYOUTS[layout](sample((*rows, k))), LAYOUTS[layout](sample((k, n), seed=1))
     arguments = functions(k, n)
     z = arguments["prologue"](a)

@@ -29,6 +29,7 @@ MOST_SCRATCH_BYTES = 192 * 2**20
 
 # Units of whole rows. With ample rows, packing b costs a few percent; with scant ones, a fifth or more.
 AMPLE_ROWS, SCANT_ROWS = 384, 64
+LAUNCH_BYTES = 8 * 2**20  # Of b, that a core reads in the time that a separate pass would take to launch.
 WHOLE_ROW_FRACTION = 4  # Beyond their caches, the cores together hold one in so many of a product's rows.
 
 get_layout_info = cpu_cost.get_layout_info
@@ -68,7 +69,8 @@ def whole_row_layout(desc: GemmDesc, cores: int, has_prologue: bool, reduces: bo
 
     row_reals = desc.k * has_prologue + desc.n * (reduces or block_k < desc.k)
     rows = _cached_reals(desc) // 2 // row_reals  # that stay in L2
-    if panel_n < desc.n or block_k < desc.k:  # Each unit reads b again, and packs it unless it is resident.
+    reads_b_again = panel_n < desc.n or block_k < desc.k  # in each unit, packing it unless it is resident
+    if reads_b_again:
         spare_rows = desc.batch * desc.m // WHOLE_ROW_FRACTION // cores
         most_rows = MOST_SCRATCH_BYTES_PER_CORE // desc.accumulator_bytes // row_reals
         ample_rows = AMPLE_ROWS // 4 if desc.b_resident else AMPLE_ROWS
@@ -78,8 +80,8 @@ def whole_row_layout(desc: GemmDesc, cores: int, has_prologue: bool, reduces: bo
         blocks = round_up(blocks, cores // math.gcd(cores, desc.batch))
     block_m = _piece(desc.m, blocks, tile.m)
 
-    is_b_small = desc.n * desc.k <= 4 * _cached_reals(desc)
-    if block_m < SCANT_ROWS // (1 + desc.b_resident) and not is_b_small:
+    read_bytes = desc.n * desc.k * roomy.b_bytes * (ceil_div(blocks, cores) if reads_b_again else 1)
+    if block_m < SCANT_ROWS // (1 + desc.b_resident) and read_bytes > LAUNCH_BYTES:
         return None
     if block_m * row_reals * desc.accumulator_bytes > 2 * MOST_SCRATCH_BYTES_PER_CORE:
         return None
