@@ -32,7 +32,8 @@ typedef struct {
 // `height` and `width` are constants wherever these are used, so the sums never leave their registers.
 #define EACH_ROW(i) UNROLLED for (int i = 0; i < TILE_ROWS; i++) if (i < height)
 #define EACH_COLUMN(j) UNROLLED for (int j = 0; j < TILE_VECTORS; j++) if (j < width)
-#define AT_WIDTH_OF(tile)                                       \
+// Runs the statement that follows with the tile's own number of vectors as `width`.
+#define AT_WIDTH_OF(tile)                                        \
     UNROLLED for (int width = 1; width <= TILE_VECTORS; width++) \
         if (width == ((tile)->count + WIDTH - 1) / WIDTH)
 
@@ -107,7 +108,8 @@ OUTLINE void multiply_visible(const Tile *tile, const Product *product)
             vec sum = product->kept ? product->to[row][j] * product->kept[j] : 0;
             ROLLED for (int key = 0; key < product->steps; key++) {
                 const vec weight = product->b[key][j];
-                sum += weight < 0 ? 0 : weight * product->a.first[row * product->a.row + key * product->a.column];
+                const real value = product->a.first[row * product->a.row + key * product->a.column];
+                sum += weight < 0 ? 0 : weight * value;
             }
             product->to[row][j] = sum;
         }
@@ -219,14 +221,24 @@ INLINE void add_keys(Worker *worker, const Problem *problem, const Tile *tile, R
     }
 }
 
+// The kernel's arguments.
+typedef struct {
+    const Problem *problem;
+    const __global long *heads;
+    const __global void *q, *k, *v, *out;
+    const __global uchar *mask;
+    volatile __global uint *counter;
+    uint cores;
+} Launch;
+
 // Takes the next tile that no core has, or one of no queries. The last core to get that resets the counter.
-OUTLINE void take_tile(Tile *tile, const Problem *problem, const __global long *heads, const __global uchar *mask,
-                       volatile __global uint *counter, uint workers)
+OUTLINE void take_tile(Tile *tile, const Launch *launch)
 {
-    const uint item = atomic_inc(counter), items = (uint)problem->heads * problem->tiles;
-    *tile = (Tile){heads};
-    if (item == items + workers - 1)
-        atomic_xchg(counter, 0);
+    const Problem *problem = launch->problem;
+    const uint item = atomic_inc(launch->counter), items = (uint)problem->heads * problem->tiles;
+    *tile = (Tile){launch->heads};
+    if (item == items + launch->cores - 1)
+        atomic_xchg(launch->counter, 0);
     if (item >= items)
         return;
     Range queries;
@@ -234,63 +246,74 @@ OUTLINE void take_tile(Tile *tile, const Problem *problem, const __global long *
     tile->head += (long)(item / problem->tiles) * ARRAYS;
     tile->first = queries.begin, tile->count = queries.end - queries.begin;
     tile->limit = problem->causal ? min(queries.end, problem->keys) : problem->keys;
-    if (mask) {
+    if (launch->mask) {
         const int row = queries.begin / problem->mask_block;
-        tile->live = mask + problem->mask.offset + tile->head[MASK] + row * problem->mask.row;
+        tile->live = launch->mask + problem->mask.offset + tile->head[MASK] + row * problem->mask.row;
         tile->mask_rows = (queries.end - 1) / problem->mask_block - row + 1;
     }
 }
 
-#define CUT_QUERIES(slice, array, ARRAY, tile, columns) \
-    cut(slice, ARRAY##_FORMAT, array, &problem.array, (tile).head[ARRAY], (tile).first, (tile).count, columns)
-#define CUT_KEYS(slice, array, ARRAY, tile, keys, columns) \
-    cut(slice, ARRAY##_FORMAT, array, &problem.array, (tile).head[ARRAY], keys.begin, keys.end - keys.begin, columns)
+#define CUT(slice, array, ARRAY, tile, first, rows, depth)                                                 \
+    cut(slice, ARRAY##_FORMAT, launch->array, &launch->problem->array, (tile)->head[ARRAY], first, rows, \
+        launch->problem->depth)
+#define CUT_Q(slice, tile) CUT(slice, q, Q, tile, (tile)->first, (tile)->count, depth)
+#define CUT_K(slice, tile, keys) CUT(slice, k, K, tile, keys.begin, keys.end - keys.begin, depth)
+#define CUT_V(slice, tile, keys) CUT(slice, v, V, tile, keys.begin, keys.end - keys.begin, value_depth)
+#define CUT_OUT(slice, tile) CUT(slice, out, OUT, tile, (tile)->first, (tile)->count, value_depth)
 
-// `scratch` starts with a cache line of zeros, the first of which is the counter. Then each core has `worker_rows`.
+// Computes a tile. It takes the next one just before its last step, which then prefetches for it.
+INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile *next_tile,
+                   real scale EPILOGUE_PARAMS)
+{
+    Slice q, k, v, out;
+    CUT_Q(&q, tile);
+    CUT_OUT(&out, tile);
+    EACH_VECTOR(j, tile) worker->greatest[j] = LOWEST, worker->total[j] = 0;
+
+    Range keys;
+    find_keys(&keys, launch->problem, tile, 0);
+    bool is_done = keys.begin == keys.end;
+    if (is_done)
+        take_tile(next_tile, launch);
+    else
+        load_queries(&q, scale, worker->queries);
+
+    for (bool is_first = true; !is_done; is_first = false) {
+        Range next_keys;
+        find_keys(&next_keys, launch->problem, tile, keys.end);
+        is_done = next_keys.begin == next_keys.end;
+        CUT_K(&k, tile, keys);
+        CUT_V(&v, tile, keys);
+
+        Lookahead *ahead = &worker->ahead;
+        ahead->count = ahead->slice = ahead->row = ahead->byte = 0;
+        ahead->slices[ahead->count++] = v;
+        if (is_done) {
+            take_tile(next_tile, launch);
+            find_keys(&next_keys, launch->problem, next_tile, 0);
+            ahead->slices[ahead->count++] = out;
+            CUT_Q(&ahead->slices[ahead->count++], next_tile);
+        }
+        CUT_K(&ahead->slices[ahead->count++], is_done ? next_tile : tile, next_keys);
+
+        add_keys(worker, launch->problem, tile, keys, &k, &v, is_first EPILOGUE_ARGS);
+        keys = next_keys;
+    }
+    store_output(worker->output, worker->total, &out);
+}
+
+// `scratch` starts with a cache line of zeros, the first of which is the counter. Each core's rows follow.
 #define HEADER_ROWS 4
+
 KERNEL void attention(ATTENTION_PARAMS, __global Row *scratch, const long worker_rows EPILOGUE_PARAMS)
 {
-    volatile __global uint *counter = (volatile __global uint *)scratch;
-    const uint workers = get_num_groups(0);
+    const Launch launch = {&problem, heads, q, k, v, out, mask, (__global uint *)scratch, get_num_groups(0)};
     Worker worker = {.weights = scratch + HEADER_ROWS + get_group_id(0) * worker_rows};
     worker.queries = worker.weights + BLOCK_KEYS;
     worker.output = worker.queries + (problem.depth + WIDTH - 1) / WIDTH * WIDTH;
     worker.copies = (__global real *)(worker.output + (problem.value_depth + WIDTH - 1) / WIDTH * WIDTH);
-    Lookahead *ahead = &worker.ahead;
 
     Tile tile, next_tile;
-    for (take_tile(&tile, &problem, heads, mask, counter, workers); tile.count; tile = next_tile) {
-        Slice q_rows, k_rows, out_rows;
-        CUT_QUERIES(&q_rows, q, Q, tile, problem.depth);
-        CUT_QUERIES(&out_rows, out, OUT, tile, problem.value_depth);
-        EACH_VECTOR(j, &tile) worker.greatest[j] = LOWEST, worker.total[j] = 0;
-
-        Range keys, next_keys;
-        find_keys(&keys, &problem, &tile, 0);
-        if (keys.begin < keys.end)
-            load_queries(&q_rows, scale, worker.queries);
-        else
-            take_tile(&next_tile, &problem, heads, mask, counter, workers);
-
-        for (bool is_first = true, is_last = keys.begin == keys.end; !is_last; is_first = false, keys = next_keys) {
-            CUT_KEYS(&k_rows, k, K, tile, keys, problem.depth);
-            find_keys(&next_keys, &problem, &tile, keys.end);
-            is_last = next_keys.begin == next_keys.end;
-
-            ahead->slice = ahead->row = ahead->byte = 0, ahead->count = 2;
-            CUT_KEYS(&ahead->slices[0], v, V, tile, keys, problem.value_depth);
-            if (is_last) {
-                take_tile(&next_tile, &problem, heads, mask, counter, workers);
-                find_keys(&next_keys, &problem, &next_tile, 0);
-                ahead->slices[1] = out_rows;
-                CUT_QUERIES(&ahead->slices[2], q, Q, next_tile, problem.depth);
-                CUT_KEYS(&ahead->slices[3], k, K, next_tile, next_keys, problem.depth);
-                ahead->count = 4;
-            } else {
-                CUT_KEYS(&ahead->slices[1], k, K, tile, next_keys, problem.depth);
-            }
-            add_keys(&worker, &problem, &tile, keys, &k_rows, &ahead->slices[0], is_first EPILOGUE_ARGS);
-        }
-        store_output(worker.output, worker.total, &out_rows);
-    }
+    for (take_tile(&tile, &launch); tile.count; tile = next_tile)
+        attend(&worker, &launch, &tile, &next_tile, scale EPILOGUE_ARGS);
 }

@@ -23,7 +23,7 @@ typedef ep_real real;
 #define TILE_KEYS (BLOCK_KEYS / LANES)
 #define TILE_VALUES (BLOCK_VALUES / LANES)
 
-// A thread's columns come in runs, which it reads as one vector. Padding by a run spreads rows over the banks.
+// A thread's columns come in runs, each read as one vector. Padding by a run spreads rows over the banks.
 #define RUN 4
 #define QUERY_ROW (QUERY_DEPTH + RUN)
 #define WEIGHT_ROW (BLOCK_KEYS + RUN)
@@ -53,7 +53,7 @@ typedef struct {
     long offset, row, column;
 } Operand;
 
-INLINE void set_operand(__local Operand *to, __global const void *array, const Matrix *matrix, const long head)
+INLINE void set_operand(__local Operand *to, __global const void *array, const Matrix *matrix, long head)
 {
     to->array = array, to->offset = matrix->offset + head, to->row = matrix->row, to->column = matrix->column;
 }
@@ -67,12 +67,13 @@ INLINE real load_element(const int format, __global const void *array, const lon
     return ((__global const real *)array)[at];
 }
 
-INLINE void store_element(const real value, __global void *out, const long at)
+INLINE void store_element(const real value, __local const Operand *out, const int row, const int column)
 {
+    const long at = out->offset + row * out->row + column;
 #if OUT_FORMAT == FLOAT16
-    vstore_half_rte(value, 0, (__global half *)out + at);
+    vstore_half_rte(value, 0, (__global half *)out->array + at);
 #else
-    ((__global real *)out)[at] = value;
+    ((__global real *)out->array)[at] = value;
 #endif
 }
 
@@ -103,8 +104,9 @@ INLINE void multiply(real *sums, const int width, __local const real *left, cons
             EACH_ROW(i) {
                 const real factor = left[ROW(i) * left_row + step];
                 EACH_COLUMN(j, width) {
-                    const real sum = sums[i * width + j] + factor * stage[step * STAGE_ROW + COLUMN(j, width)];
-                    sums[i * width + j] = skips_hidden && factor == HIDDEN ? sums[i * width + j] : sum;
+                    const real earlier = sums[i * width + j];
+                    const real sum = earlier + factor * stage[step * STAGE_ROW + COLUMN(j, width)];
+                    sums[i * width + j] = skips_hidden && factor == HIDDEN ? earlier : sum;
                 }
             }
 }
@@ -116,7 +118,7 @@ INLINE bool is_live(__local const Operand *mask, const uint row, const uint colu
     return ((__global const uchar *)mask->array)[mask->offset + row * mask->row + column * mask->column];
 }
 
-// Whether any block that these queries and the step of keys from `key` meet is `live`. All are if `block` is 0.
+// Whether these queries and the keys from `key` meet a block that is `live`. With no mask, `block` is 0.
 INLINE bool has_block(__local const Operand *mask, const uint block, const Range *queries, const uint key,
                       const uint limit, const bool live)
 {
@@ -137,6 +139,21 @@ INLINE int next_live_key(__local const Operand *mask, const uint block, const Ra
         key += BLOCK_KEYS;
     return key;
 }
+
+// One bit for each of this thread's scores, set if its query does not see its key.
+INLINE uint hidden_scores(__local const Operand *mask, const uint block, const bool causal,
+                          const Range *queries, const int first_key, const int end_key)
+{
+    uint hidden = 0;
+    ROLLED for (int at = 0; at < TILE_QUERIES * TILE_KEYS; at++) {
+        const int query = min(queries->begin + ROW(at / TILE_KEYS), queries->end - 1);
+        const int key = first_key + COLUMN(at % TILE_KEYS, TILE_KEYS);
+        if (key >= end_key || (causal && key > query) || (block && !is_live(mask, query / block, key / block)))
+            hidden |= 1u << at;
+    }
+    return hidden;
+}
+#define IS_HIDDEN(i, j) (hidden >> ((i) * TILE_KEYS + (j)) & 1)
 
 // ---- The kernel ----
 
@@ -180,6 +197,7 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
          first_key = next_live_key(operands + MASK, block, &queries, first_key + BLOCK_KEYS, limit)) {
         const int end_key = min(first_key + BLOCK_KEYS, limit);
 
+        // scores = queries @ k.T
         real scores[TILE_QUERIES * TILE_KEYS];
         EACH_ROW(i) EACH_COLUMN(j, TILE_KEYS) scores[i * TILE_KEYS + j] = 0;
         ROLLED for (int d = 0; d < problem.depth; d += STEP) {
@@ -193,20 +211,14 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             multiply(scores, TILE_KEYS, query_rows + (QUERY_DEPTH > STEP ? d : 0), QUERY_ROW, stage, false);
         }
 
-        // One bit for each of this thread's scores that is hidden.
         const bool has_dead_block = has_block(operands + MASK, block, &queries, first_key, limit, false);
         const bool hides = has_dead_block || end_key - first_key < BLOCK_KEYS ||
                            (problem.causal && end_key - 1 > queries.begin);
-        uint hidden = 0;
-        ROLLED for (int at = 0; hides && at < TILE_QUERIES * TILE_KEYS; at++) {
-            const int query = min(queries.begin + ROW(at / TILE_KEYS), queries.end - 1);
-            const int key = first_key + COLUMN(at % TILE_KEYS, TILE_KEYS);
-            if (key >= end_key || (problem.causal && key > query) ||
-                (has_dead_block && !is_live(operands + MASK, query / block, key / block)))
-                hidden |= 1u << at;
-        }
-#define IS_HIDDEN(i, j) (hidden >> ((i) * TILE_KEYS + (j)) & 1)
+        const uint hidden = hides ? hidden_scores(operands + MASK, has_dead_block ? block : 0, problem.causal,
+                                                  &queries, first_key, end_key)
+                                  : 0;
 
+        // The threads of a row agree on its greatest score, and turn their scores into weights.
         EACH_ROW(i) {
             real most = greatest[i];
             EACH_COLUMN(j, TILE_KEYS) {
@@ -214,7 +226,7 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
                 const int key = min(first_key + COLUMN(j, TILE_KEYS), end_key - 1);
                 const real score = epilogue(scores[i * TILE_KEYS + j], 0, head, query, key, 1 EPILOGUE_ARGS);
                 scores[i * TILE_KEYS + j] = IS_HIDDEN(i, j) ? -INFINITY : score;
-                most = fmax(most, scores[i * TILE_KEYS + j]);  // a NaN reaches the result through its own weight
+                most = fmax(most, scores[i * TILE_KEYS + j]);  // a NaN spreads through its own weight
             }
             by_lane[ROW(i) * LANES + LANE] = most;
         }
@@ -234,6 +246,7 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             }
         }
 
+        // output += weights @ v
         ROLLED for (int key = first_key; key < end_key; key += STEP) {
             barrier(CLK_LOCAL_MEM_FENCE);
             copy_block(V_FORMAT, operands + V, key, end_key, STEP,
@@ -257,8 +270,7 @@ void attention(ATTENTION_PARAMS, const uint first_item EPILOGUE_PARAMS)
             const int column = first_value + COLUMN(j, TILE_VALUES);
             // A query that saw no key has no weights, and gets zeros.
             if (query < queries.end && column < problem.value_depth)
-                store_element(sum == 0 ? 0 : output[i * TILE_VALUES + j] / sum, (__global void *)operands[OUT].array,
-                              operands[OUT].offset + query * operands[OUT].row + column);
+                store_element(sum == 0 ? 0 : output[i * TILE_VALUES + j] / sum, operands + OUT, query, column);
         }
     }
 }

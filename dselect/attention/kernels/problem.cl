@@ -47,8 +47,8 @@ typedef struct {
 } Range;
 
 // The queries of a head's tile number `index`. The last come first: under `causal` they have the most keys.
-static inline __attribute__((always_inline)) void find_queries(Range *queries, const Problem *problem, int index,
-                                                               int size)
+static inline __attribute__((always_inline))
+void find_queries(Range *queries, const Problem *problem, int index, int size)
 {
     index = problem->tiles - 1 - index;
     const int band = index / problem->tiles_per_band * problem->band_rows;
