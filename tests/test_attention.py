@@ -5,14 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from attention_support import check, normal, operands, planned, posing_as_gpu, random_mask, run_with, textbook
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dselect.attention import sdpa
+from dselect.gemm import hardware
 
-GPU_TILES = planned("sm_80")
+GPU_TILES = planned("gfx942")  # They fit the local memory of any device.
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +24,18 @@ def in_numpy():
 
 
 @pytest.fixture(scope="module")
-def in_kernel(cl_context):
-    import pyopencl as cl
+def in_kernel(cl_context, cl_device):
+    queue = cl.CommandQueue(cl_context)
+    limits = hardware(cl_device)
 
-    return partial(sdpa.run, cl.CommandQueue(cl_context))
+    def run(q, k, v, **options):
+        """A GPU's tiles follow the shape. Those of one shape spare it a build for each example."""
+        real_bytes = 8 if any(each.dtype == np.float64 for each in (q, k, v)) else 4
+        return run_with(
+            planned(limits, depth=max(64, q.shape[-1]), real_bytes=real_bytes), queue, q, k, v, **options
+        )
+
+    return run
 
 
 @pytest.fixture(scope="module")
