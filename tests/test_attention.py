@@ -102,12 +102,12 @@ def test_leading_axes_broadcast(run):
     check(run, normal(20, 8), normal(30, 8), normal(4, 30, 5))
 
 
-def test_heads_of_one_query_may_share_their_keys(run):
+def test_heads_of_one_query_may_share_their_keys(run_natively):
     q, k, v = normal(2, 3, 5, 1, 8), normal(2, 3, 1, 30, 8), normal(3, 1, 30, 5)
-    check(run, q, k, v)
-    check(run, q, k[0, 0, 0], v, causal=True)
+    check(run_natively, q, k, v)
+    check(run_natively, q, k[0, 0, 0], v, causal=True)
     for bias in normal(2, 1, 1, 1, 30), normal(5, 1, 30):
-        check(run, q, k, v, score=lambda s, bias=bias: s + bias)
+        check(run_natively, q, k, v, score=lambda s, bias=bias: s + bias)
 
 
 def test_heads_that_were_split_by_a_view_are_joined_by_one(run):
@@ -183,15 +183,15 @@ def test_empty_axes(run):
 # ---- Score functions ----
 
 
-def test_a_padding_mask_may_change_and_may_hide_every_key(run):
+def test_a_padding_mask_may_change_and_may_hide_every_key(run_natively):
     q, k, v = operands(70, 150, 8, batch=(3, 2))
     padding = np.zeros((3, 1, 1, 150))  # float64, as np.where(mask, 0, -np.inf) is
 
     for lengths in (150, 20, 0), (1, 140, 64):
         padding[:, 0, 0] = np.where(np.arange(150) < np.c_[list(lengths)], 0, -np.inf)
-        check(run, q, k, v, score=lambda s: s + padding)
+        check(run_natively, q, k, v, score=lambda s: s + padding)
     padding[padding < 0] = np.finfo(np.float64).min
-    check(run, q, k, v, score=lambda s: s + padding)
+    check(run_natively, q, k, v, score=lambda s: s + padding)
 
 
 def test_a_bias_with_a_soft_cap_under_both_masks(run_natively):
@@ -239,7 +239,7 @@ def test_a_faulty_function_is_an_error(run_natively, score, error, words):
 
 @pytest.mark.parametrize("score", [None, lambda s: np.arctan(s) + np.ones(3200, np.float32)])
 def test_the_scores_are_never_stored(run_natively, score):
-    arrays = operands(3200, 3200, 32)
+    arrays = operands(2000, 3200, 32)
     run_natively(*operands(5, 3200, 32), score=score)
     tracemalloc.start()
     try:

@@ -1,5 +1,6 @@
 """Attention's arguments, where it runs, and what it does when a device lets it down."""
 
+import re
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
@@ -13,7 +14,6 @@ from attention_support import check, normal, operands, random_mask
 import dselect as ds
 from dselect.attention import attention, sdpa
 from dselect.attention.device import runner
-from dselect.attention.heuristic import PLAINEST
 from dselect.opencl import compiler
 from dselect.opencl.workspace import workspace
 
@@ -133,15 +133,19 @@ def test_exhausted_memory_is_freed_and_the_call_runs_again(queue, monkeypatch):
 
 
 def test_a_miscompiled_program_serves_nobody(queue, monkeypatch, caplog):
-    source = runner.source
+    source, ranked_tiles = runner.source, runner.ranked_tiles
+    doomed = []
+
+    def with_a_doomed_first(*args):
+        doomed.append(replace(ranked_tiles(*args)[0]))
+        return doomed[0], *ranked_tiles(*args)
 
     def miscompiled(tiles, *args):
-        """It forgets to scale down what it has summed."""
-        return source(PLAINEST, *args).replace(
-            "total[i] *= kept;", "" if tiles is not PLAINEST else "total[i] *= kept;"
-        )
+        """It forgets to scale down the sum of the weights."""
+        text = source(tiles, *args)
+        return re.sub(r"(total\[.\]) \*=? kept(\[j\])?", r"\1", text) if tiles is doomed[0] else text
 
     monkeypatch.setattr(runner, "source", miscompiled)
-    monkeypatch.setattr(runner, "ranked_tiles", lambda *_: (replace(PLAINEST), PLAINEST))
+    monkeypatch.setattr(runner, "ranked_tiles", with_a_doomed_first)
     assert "known-answer check" in explained(queue, Q[:, :3], K, V)
     assert "another is tried" in caplog.text

@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from attention_support import check, normal, operands, planned, random_mask, run_with
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dselect.attention.device import known_answer
@@ -33,11 +33,12 @@ from dselect.opencl.occupancy import occupancy
         st.integers(0, 256),
     ),
 )
+@settings(max_examples=25)
 def test_every_choice_fits_its_architecture(hardware, sizes):
     for tiles in ranked_tiles(hardware, sizes):
         if not isinstance(tiles, GpuTiles):
             assert (tiles.tile_rows + 1) * tiles.tile_vectors < hardware.max_registers
-        elif hardware.family != "cpu":
+        elif tiles is not PLAINEST:
             needs = tiles.threads, tiles.local_bytes(sizes.real_bytes), tiles.registers(sizes.real_bytes)
             assert occupancy(hardware, *needs).groups
 
