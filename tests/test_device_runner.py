@@ -10,10 +10,12 @@ import pytest
 from gpu_support import SMALL, assert_right, check, normal, product_of, random_product, swiglu, with_masks
 
 import dselect as ds
+from dselect.data.memory import memory_of
 from dselect.gemm import gemm, get_best_config, resident
 from dselect.gemm.device import gpu, panels, runner
 from dselect.opencl import programs
 from dselect.opencl.pool import BufferPool
+from dselect.opencl.space import space_of
 from dselect.opencl.workspace import workspace
 
 NO_MEMORY = cl.MemoryError, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
@@ -102,7 +104,7 @@ def test_a_queue_whose_context_was_dropped_still_multiplies(cl_device):
     with ds.EarliestFinishPolicy([queue]) as policy:
         for _ in range(2):
             np.testing.assert_allclose(policy.submit_and_wait(gemm, a, weights), a @ b, atol=1e-5)
-    assert weights.missing_bytes(queue) == 0
+    assert weights.has_form_in(memory_of(space_of(queue)))
 
 
 def test_an_explicit_config_is_never_replaced_and_its_error_has_the_build_log(queue, monkeypatch):
@@ -170,10 +172,10 @@ def limit_allocations(monkeypatch, most_bytes, error=NO_MEMORY):
 def test_a_failed_allocation_frees_residents_and_goes_on_in_smaller_panels(queue, monkeypatch, ran, error):
     weights = resident(normal((1, 8, 8)))
     check(queue, product_of(normal((1, 8, 8)), weights.get(), b_resident=weights), SMALL)
-    assert weights.missing_bytes(queue) == 0
+    assert weights.has_form_in(memory_of(space_of(queue)))
     limit_allocations(monkeypatch, 2 * 2**20, error)
     check(queue, random_product(1000, 1000, 4), SMALL)
-    assert weights.missing_bytes(queue) > 0
+    assert not weights.has_form_in(memory_of(space_of(queue)))
     assert len(ran) > 3
 
 

@@ -22,7 +22,6 @@ VIEWS = {
 
 @pytest.fixture(scope="module")
 def queues(cl_context):
-    """They are kept, as PoCL's remote driver may crash when a queue that has run nothing is released."""
     return [cl.CommandQueue(context) for context in (cl_context, cl_context, cl.Context(cl_context.devices))]
 
 

@@ -1,5 +1,6 @@
 """Residents on their own: reading them, sending them to a device, and making room there."""
 
+import gc
 import pickle
 import threading
 import weakref
@@ -80,7 +81,7 @@ def test_duplicates_are_evicted_first_then_only_copies_by_way_of_the_host(card):
 def test_packed_forms_are_made_once_and_evicted_as_other_copies_are(card):
     residents, made = [ds.resident(block(value)) for value in range(4)], []
     for index in 0, 1, 2, 0, 3, 0, 1:
-        residents[index].form(card, "packed", lambda index=index: (made.append(index), 800))
+        residents[index].form(card.memory, "packed", lambda index=index: (made.append(index), 800))
     assert made == [0, 1, 2, 3, 1]
 
 
@@ -163,6 +164,16 @@ def test_a_space_that_returns_the_wrong_thing_is_told_so(card, method, result, m
     setattr(card.memory, method, lambda value: result)
     with pytest.raises(ds.DeviceError, match=message):
         ds.resident(ds.resident(block(1)).on(card)).get()
+
+
+def test_a_resource_is_still_known_once_its_policy_adapter_and_back_end_have_gone():
+    class Slot:
+        card = Card()
+
+    slot = Slot()
+    ds.FixedResourcePolicy([slot], adapter=lambda slot: slot.card, backend=CardBackend()).close()
+    gc.collect()
+    assert slot.card.memory.holds(ds.resident(block(1)).on(slot))
 
 
 def test_a_space_may_be_a_dataclass():

@@ -157,11 +157,13 @@ def test_policies_see_every_array_that_would_have_to_move(threads):
 
 
 def test_arguments_that_do_not_fit_go_elsewhere_or_are_refused_with_both_sizes():
+    grow, has_enqueued = staged("grow", lambda: has_enqueued.wait(30) and block(1, 2400)), threading.Event()
     with on_cards(Card(1000), Card(2000)) as policy:
         assert policy.submit(add, block(1), block(2)).resource_name == "card1"
         with pytest.raises(ds.NoResourceError, match=r"'card1' has room for 2000 bytes, .* take 2400"):
             policy.submit(increment, block(1, 2400))
-        late = policy.enqueue(increment, policy.enqueue(staged("grow", lambda x: np.tile(x, 3)), block(1)))
+        late = policy.enqueue(increment, policy.enqueue(grow))
+        has_enqueued.set()
         assert isinstance(late.exception(), ds.NoResourceError)
 
 

@@ -57,7 +57,7 @@ class Staging(RuleBasedStateMachine):
         super().__init__()
         self.steps = deque()
         self.spaces = [SteppedMemory(self.steps, is_direct) for is_direct in (False, True)]
-        self.memories = [None, *(staging.memory_of(space, "card") for space in self.spaces)]
+        self.memories = [None, *(staging.memory_of(space, space) for space in self.spaces)]
         self.made = 0
         self.residents = {}
         self.calls = []

@@ -135,4 +135,5 @@ class Ledger:
 
 
 def _renew_memory(candidate: Candidate) -> None:
-    candidate.memory = memory_of(candidate.backend.memory_space(candidate.target), candidate.name)
+    space = candidate.backend.memory_space(candidate.target)
+    candidate.memory = memory_of(space, candidate.resource, candidate.name)

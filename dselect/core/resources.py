@@ -159,7 +159,7 @@ class ResourceSet:
         return Candidate(
             resource, name, index, concurrency, identity, index,
             target=target, backend=backend, kind=kind, capacity=options.capacity_of(name),
-            memory=staging.memory_of(backend.memory_space(target), name),
+            memory=staging.memory_of(backend.memory_space(target), resource, name),
             handover_limit=limit, can_take_back=backend.claims_jobs or limit is not None,
         )  # fmt: skip
 

@@ -19,7 +19,7 @@ class Memory(Protocol):
 
     @property
     def name(self) -> str:
-        """That of the first resource that was seen to use it."""
+        """That of the resource that a policy last named with it."""
 
     @property
     def used_bytes(self) -> int: ...
@@ -70,6 +70,7 @@ class CallArrays(Protocol):
     """What to call the implementation with, once `bring` has succeeded."""
     result_bytes: int
     """The size of what `keep` kept."""
+    on_move: Callable[[MoveReport], None] | None
 
     def refusal(self, memory: Memory | None) -> str | None:
         """Why the arrays cannot all be in `memory`."""
@@ -103,6 +104,9 @@ class CallArrays(Protocol):
     def keep(self, result: Any, resource_name: str) -> Any:
         """`result`, with the arrays that a staged task returned as residents. Not under a policy's lock."""
 
+    def hold(self, copy: Any) -> None:
+        """Keep a copy that the running task has asked for from being evicted, until `release`."""
+
     def release(self) -> None:
         """Undo `prefetch` and `bring`, which may be called again."""
 
@@ -114,7 +118,7 @@ class ResidentBase:
 
 
 class _Data(Protocol):
-    def memory_of(self, space: Any, resource_name: str) -> Memory: ...
+    def resource_memory(self, space: Any, resource: Any, resource_name: str) -> Memory: ...
 
     def call_arrays(
         self,
@@ -131,9 +135,9 @@ def _data() -> _Data:
     return import_module("dselect.data.calls")
 
 
-def memory_of(space: Any, resource_name: str) -> Memory | None:
-    """The contents of what a back end's `memory_space` returned."""
-    return None if space is None else _data().memory_of(space, resource_name)
+def memory_of(space: Any, resource: Any, resource_name: str = "") -> Memory | None:
+    """The contents of what a back end's `memory_space` returned for the user's own `resource`."""
+    return None if space is None else _data().resource_memory(space, resource, resource_name)
 
 
 def has_arrays(task: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

@@ -223,8 +223,8 @@ class Task(Generic[P, R]):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        name = backend.resource_kind(target)
-        memory = staging.memory_of(backend.memory_space(target), name)
+        memory = staging.memory_of(backend.memory_space(target), target)
+        name = backend.resource_kind(target) if memory is None else memory.name
         arrays = staging.call_arrays(self, args, kwargs)
         if reason := arrays.refusal(memory):
             raise NoResourceError(f"{target!r} cannot run task {self.name!r}: it {reason}")

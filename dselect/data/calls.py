@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 
 from dselect.core.staging import Move
-from dselect.data import mover
+from dselect.data import lookup, mover
 from dselect.data.adoption import space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
 from dselect.data.residents import Resident, snapshot
-from dselect.data.space import Array
-
-__all__ = ["call_arrays", "memory_of"]
+from dselect.data.space import Array, MemorySpace
 
 Arrival = Callable[[BaseException | None], None]
 
 MOST_REMEMBERED_TASKS = 4096
+
+
+def resource_memory(space: MemorySpace, resource: Any, resource_name: str) -> Memory:
+    memory = memory_of(space)
+    memory.resource_name = resource_name or memory.resource_name
+    lookup.remember(resource, space)
+    return memory
 
 
 def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None) -> Any:
@@ -68,7 +73,6 @@ class UnstagedCall:
         return result
 
     def hold(self, copy: Copy) -> None:
-        """Keep a copy that the running task has asked for from being evicted."""
         if self not in copy.holders:
             copy.holders.add(self)
             self._held.append(copy)

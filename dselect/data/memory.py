@@ -44,7 +44,7 @@ class Copies:
         self.nbytes = self.size * dtype.itemsize
         self.host = host
         self.origin = origin
-        """The task and the resource that made it, in words. Empty for one that the user gave."""
+        """The task and the resource that made it, in words. Empty for a snapshot or a NumPy argument."""
         self.plain: dict[Memory, Copy] = {}
         """Those that are on their way too."""
         self.forms: dict[tuple[int, Hashable], Copy] = {}
@@ -304,14 +304,13 @@ class Memory:
 _memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 
 
-def memory_of(space: MemorySpace, resource_name: str = "") -> Memory:
+def memory_of(space: MemorySpace) -> Memory:
     """The one `Memory` of `space`, which lasts while a policy or a copy refers to it."""
     memory = _memories.get(id(space))
     if memory is None:
         _check(space)
         with lock:
             memory = _memories.setdefault(id(space), Memory(space))
-    memory.resource_name = memory.resource_name or resource_name
     return memory
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -12,13 +10,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dselect.core.backend import backend_for
 from dselect.core.context import local, record_transfer
 from dselect.core.failures import ask
-from dselect.core.pinned import Pinned
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
 from dselect.data.adoption import host_view, space_holding
+from dselect.data.lookup import space_and_target
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of, next_use
 from dselect.data.space import Array, MemorySpace
 
@@ -33,17 +30,16 @@ def _read_only_attribute(path: str) -> Any:
     return property(attrgetter(path))
 
 
-class Resident(ResidentBase, Pinned):
+class Resident(ResidentBase):
     """An immutable array, with a copy in any number of memory spaces. Those go when it does.
 
     `resident(array)` makes one, and so do staged tasks and `keep=True`.
     """
 
-    def __init__(self, copies: Copies, token: str | None = None) -> None:
+    def __init__(self, copies: Copies) -> None:
         if not isinstance(copies, Copies):
             raise TypeError(f"Resident() was given a {type(copies).__name__}: make one with resident(array)")
         self.copies = copies
-        self._token = token
         self._derived: dict[Hashable, Resident] = {}
         self._packing = threading.RLock()
 
@@ -61,7 +57,7 @@ class Resident(ResidentBase, Pinned):
 
     def on(self, resource: Any) -> Any:
         """The values as `resource`'s own kind of array, copied there at most once. Do not write to it."""
-        space, target = _space_and_target(resource)
+        space, target = space_and_target(resource)
         if space is None:
             return self.get()
         memory = memory_of(space)
@@ -73,7 +69,7 @@ class Resident(ResidentBase, Pinned):
         return np.array(self.get(), dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Resident.wrap, (self.get(), self.copies.origin, self.token)
+        return Resident.wrap, (self.get(), self.copies.origin)
 
     def __repr__(self) -> str:
         return f"<resident {self.dtype} array of shape {self.shape}>"
@@ -81,13 +77,13 @@ class Resident(ResidentBase, Pinned):
     # The rest serves dselect's own operations and back ends.
 
     @staticmethod
-    def wrap(array: Array, origin: str = "a task", token: str | None = None) -> Resident:
+    def wrap(array: Array, origin: str = "a task") -> Resident:
         """A resident over a host array that nothing else will write, without a copy."""
         array.flags.writeable = False
-        return Resident(Copies(array.shape, array.dtype, array, origin), token)
+        return Resident(Copies(array.shape, array.dtype, array, origin))
 
     @staticmethod
-    def adopt(space: MemorySpace, value: Any, origin: str = "") -> Resident:
+    def adopt(space: MemorySpace, value: Any, origin: str = "the program") -> Resident:
         """A resident over one of `space`'s arrays, whose work has ended, without a copy."""
         memory = memory_of(space)
         copies = Copies(tuple(map(int, value.shape)), space.numpy_dtype(value), None, origin)
@@ -99,13 +95,6 @@ class Resident(ResidentBase, Pinned):
             else:
                 memory.add(copies, copies.nbytes, value)
         return Resident(copies)
-
-    @property
-    def token(self) -> str:  # type: ignore[override]
-        """Names the value, uniquely across processes."""
-        with lock:
-            self._token = self._token or os.urandom(16).hex()
-        return self._token
 
     host: Array | None = _read_only_attribute("copies.host")
     """The host's copy, if there is one."""
@@ -125,20 +114,18 @@ class Resident(ResidentBase, Pinned):
 
     def view_in(self, memory: Memory) -> Any:
         """The array as a space that shares the host's memory sees it."""
-        space = memory.space
-        return self._make_form(
-            memory, _VIEW, lambda: (mover.checked_upload(space, space.upload(self.get())), 0)
-        ).value
 
-    def form(self, place: Any, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
-        """A copy in another layout, in a memory space or a resource's. It is made again if it was evicted.
+        def make() -> tuple[Any, int]:
+            return mover.checked_upload(memory.space, memory.space.upload(self.get())), 0
+
+        return self._make_form(memory, _VIEW, make).value
+
+    def form(self, space: MemorySpace, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        """A copy in another layout, which is made again if it has been evicted.
 
         `make()` gives it and its size in bytes, and must have finished when it returns.
         """
-        copy = self.copies.forms.get((id(place), key))
-        if copy is None:
-            memory = memory_of(cast(MemorySpace, _space_and_target(place)[0]))
-            copy = self._make_form(memory, key, make)
+        copy = self.copies.forms.get((id(space), key)) or self._make_form(memory_of(space), key, make)
         value: T = _use(copy)
         return value
 
@@ -149,11 +136,8 @@ class Resident(ResidentBase, Pinned):
     def part(self, view: Array) -> Resident:
         """A view of the host's copy as a resident of its own, the same one each time."""
         whole, key = self.get(), (view.ctypes.data, view.shape, view.strides)
-        return (
-            self
-            if key == (whole.ctypes.data, whole.shape, whole.strides)
-            else self._derive(key, lambda: view)
-        )
+        is_whole = key == (whole.ctypes.data, whole.shape, whole.strides)
+        return self if is_whole else self._derive(key, lambda: view)
 
     def has_form_in(self, memory: Memory) -> bool:
         """Whether it is there packed, converted or as a view."""
@@ -161,18 +145,19 @@ class Resident(ResidentBase, Pinned):
         return any(copy.memory is memory for each in whole for copy in tuple(each.copies.forms.values()))
 
     def _derive(self, key: Hashable, make: Callable[[], Array]) -> Resident:
-        return self._derived.get(key) or self._derived.setdefault(
-            key, Resident.wrap(make(), self.copies.origin)
-        )
+        if key not in self._derived:
+            self._derived.setdefault(key, Resident.wrap(make(), self.copies.origin))
+        return self._derived[key]
 
     def _bring(self, memory: Memory | None) -> Any:
         reservation = Reservation(memory, {self.copies: None}, on_move=running_observer())
-        is_moved, started = not self.copies.is_in(memory), time.perf_counter()
+        timed = None if self.copies.is_in(memory) else memory.space if memory else self.home
+        started_at = 0.0 if timed is None else timed.read_clock()
         mover.reserve_now(reservation)
         try:
-            if is_moved:
-                record_transfer(time.perf_counter() - started, self.nbytes)
-            return _use(reservation.held[0]) if memory is not None else None
+            if timed is not None:
+                record_transfer(timed.read_clock() - started_at, self.nbytes)
+            return None if memory is None else _use(reservation.held[0])
         finally:
             mover.release(reservation)
 
@@ -193,15 +178,6 @@ class Resident(ResidentBase, Pinned):
             mover.make_room(memory, nbytes, on_move)  # Packing may have padded it.
             with lock:
                 return memory.add(self.copies, nbytes, value, key)
-
-    # Until their users have switched.
-    array = property(get)
-
-    def missing_bytes(self, resource: Any) -> int:
-        space = _space_and_target(resource)[0]
-        if space is None:
-            return 0 if self.host is not None else self.nbytes
-        return 0 if self.has_form_in(memory_of(space)) or self.copies.is_in(memory_of(space)) else self.nbytes
 
 
 def resident(array: Any) -> Resident:
@@ -237,33 +213,13 @@ def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:
 
 def running_observer() -> Observer | None:
     """Whom the task that this thread is running reports its moves to."""
-    return getattr(getattr(local.scope, "arrays", None), "on_move", None)
+    scope = local.scope
+    return None if scope is None or scope.arrays is None else scope.arrays.on_move
 
 
 def _use(copy: Copy) -> Any:
     """The copy's value, which is not evicted while the calling task runs."""
     copy.last_use = next_use()
-    if copy.nbytes and (arrays := getattr(local.scope, "arrays", None)) is not None:
-        arrays.hold(copy)
+    if copy.nbytes and (scope := local.scope) is not None and scope.arrays is not None:
+        scope.arrays.hold(copy)
     return copy.value
-
-
-class _AnyKind:
-    def __contains__(self, kind: object) -> bool:
-        return True
-
-
-def _space_and_target(resource: Any) -> tuple[MemorySpace | None, Any]:
-    """The resource's memory space, and the resource as its back end knows it."""
-    if isinstance(resource, MemorySpace):
-        return resource, None
-    scope = local.scope
-    if (
-        scope is not None
-        and scope.backend is not None
-        and (resource is scope.resource or resource is scope.target)
-    ):
-        backend, target = scope.backend, scope.target
-    else:
-        backend, target = backend_for(resource, _AnyKind()), resource
-    return backend.memory_space(target), target

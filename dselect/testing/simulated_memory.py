@@ -41,7 +41,7 @@ class SimulatedMemory(MemorySpace):
         self.capacity_bytes = capacity_bytes
         self.moved_bytes = 0
         """In both directions, and for `Resident.get`, which takes no virtual time."""
-        self.clock: Clock
+        self.clock: Clock | None = None
         """The simulator that it was last given to."""
 
     def holds(self, value: Any) -> bool:
@@ -56,10 +56,11 @@ class SimulatedMemory(MemorySpace):
         return value
 
     def schedule(self, run: Callable[[], None], nbytes: int) -> None:
+        assert self.clock is not None
         self.clock.call_after(self.latency_seconds + nbytes / self.bytes_per_second if nbytes else 0.0, run)
 
     def read_clock(self) -> float:
-        return self.clock.now()
+        return 0.0 if self.clock is None else self.clock.now()
 
 
 def _is_number(value: object) -> bool:
