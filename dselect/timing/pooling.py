@@ -20,8 +20,8 @@ _TASK_VARIANCE = 0.4**2
 _DISTANT_VARIANCE = 1.0
 # A moving mean gains nothing from more timings than this.
 _MOST_TIMINGS = 8
-_MOST_FAMILIES = 32
-_ROUNDS = 4
+_MOST_COMPARISONS = 64
+_ROUNDS = 2
 # A difference counts as real from three standard deviations.
 _NOISE_VARIANCES = 9.0
 
@@ -38,7 +38,7 @@ class Belief(NamedTuple):
 class Pool:
     def __init__(self) -> None:
         self.slowness: dict[str, float] = {}  # By identity, for those that have been compared with another.
-        self._comparisons: OrderedDict[Family, dict[str, Belief]] = OrderedDict()
+        self._comparisons: OrderedDict[Case, dict[str, Belief]] = OrderedDict()
         self._to_compare: dict[Family, Case] = {}
 
     def predict(self, family: Family, case: Case, profiles: Sequence[Profile]) -> list[float | None]:
@@ -72,7 +72,7 @@ class Pool:
     def note_timed(self, family: Family, case: Case) -> None:
         """Have the next prediction compare the identities on this call first."""
         self._to_compare[family] = case
-        if len(self._to_compare) > _MOST_FAMILIES:
+        if len(self._to_compare) > _MOST_COMPARISONS:
             del self._to_compare[next(iter(self._to_compare))]
 
     def _compare(self, family: Family, case: Case) -> None:
@@ -84,19 +84,19 @@ class Pool:
         means = {identity: _mean(twins) for identity, twins in _beliefs(family, case, profiles).items()}
         if len(means) < 2:
             return
-        self._comparisons[family] = means
-        self._comparisons.move_to_end(family)
-        if len(self._comparisons) > _MOST_FAMILIES:
+        self._comparisons[case] = means
+        self._comparisons.move_to_end(case)
+        if len(self._comparisons) > _MOST_COMPARISONS:
             self._comparisons.popitem(last=False)
 
     def _refit(self) -> None:
-        """One round of fitting each task's size, then each identity's slowness."""
-        rows: dict[str, dict[Family, Belief]] = {}
-        for family, means in self._comparisons.items():
+        """One round of fitting each call's size, then each identity's slowness."""
+        rows: dict[str, dict[Case, Belief]] = {}
+        for case, means in self._comparisons.items():
             sizes = {key: Belief(mean - self.slowness.get(key, 0.0), v) for key, (mean, v) in means.items()}
             size = _mean(sizes, _TASK_VARIANCE).mean
             for identity, (mean, variance) in means.items():
-                rows.setdefault(identity, {})[family] = Belief(mean - size, variance)
+                rows.setdefault(identity, {})[case] = Belief(mean - size, variance)
         self.slowness = {identity: _mean(row, _TASK_VARIANCE).mean for identity, row in rows.items()}
 
 
