@@ -128,7 +128,7 @@ class Layout:
         laid_out: Counter[Candidate | None] = Counter()
         for node in self._nodes():
             candidate, finish = self.soonest(node)
-            while candidate is not None and timeline.has_room(candidate):
+            while candidate is not None and timeline.has_room(candidate, node.request.priority):
                 yield self._choice_for(candidate, node, finish)
                 self._moves.clear()
                 if not node.request.is_ready:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
-from dselect.core.selection import Candidate, Request
+from dselect.core.selection import PLACED, Candidate, Request
 from dselect.policies.planning.backlog import Booking
 from dselect.policies.planning.schedule import BLIND_WAIT_SECONDS, SWITCH_SECONDS, Schedule, workers
 
@@ -19,7 +19,7 @@ class Timeline:
         tails: Mapping[Request, float],
         priority: float,
     ) -> None:
-        """`tails` has the enqueued tasks in flight, each with the longest path that follows it."""
+        """`tails` has the path after each enqueued task in flight; `priority` is the first ready task's."""
         self._candidates, self._schedule = candidates, schedule
         self.workers = schedule.workers
         self.has_models = schedule.has_models
@@ -28,12 +28,17 @@ class Timeline:
         self.path_seconds = 0.0  # The longest that leads on from a task in flight.
         self.has_waited_for_probe = False
         self._queue_room: dict[Candidate, int] = {}
+        self._least_priority: dict[Candidate, float] = {}  # Where the room is that of a task to overtake.
         self._now = now = schedule.clock.read()
 
         enqueued = [0] * len(candidates)
         for request, tail in tails.items():
             booking = schedule.bookings[request]
-            enqueued[booking.forecast.candidate.index] += 1
+            candidate = booking.forecast.candidate
+            if request.priority < priority and request.state is PLACED and candidate.can_take_back:
+                self._least_priority[candidate] = priority
+            else:
+                enqueued[candidate.index] += 1
             if tail:
                 end = booking.started_at + booking.planned_seconds
                 self.path_seconds = max(self.path_seconds, end - now + tail)
@@ -53,10 +58,10 @@ class Timeline:
             if (room := room - self.idle.get(candidate, 0)) > 0:
                 self._queue_room[candidate] = room
 
-    def has_room(self, candidate: Candidate) -> bool:
+    def has_room(self, candidate: Candidate, priority: float) -> bool:
         if candidate in self.idle:
             return True
-        return candidate in self._queue_room
+        return candidate in self._queue_room and priority >= self._least_priority.get(candidate, priority)
 
     def is_any_open(self) -> bool:
         return bool(self.idle or self._queue_room)
