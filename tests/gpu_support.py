@@ -28,7 +28,7 @@ def config(kernel="pipelined", block=(32, 16, 4), tile=(4, 4), **others):
 
 
 SMALL = config()  # Most tests share it, and so share one build.
-MFMA = config("mfma", (128, 128, 4), (8, 8))
+MFMA = config("mfma", (64, 32, 2), (4, 4))
 
 
 def normal(shape, dtype="float32", seed=0):
