@@ -19,8 +19,8 @@ __all__: list[str] = []
 # Nobody can hold a resource of a module that has not been imported, so until then its back end is not loaded.
 _OPTIONAL: dict[str, Callable[[], BackendBase]] = {
     "pyopencl": lambda: import_module("dselect.backends.opencl").OpenCLBackend(),
-    "dselect.backends.dask": lambda: import_module("dselect.backends.dask.backend").DaskBackend(),
-    "torch": lambda: import_module("dselect.backends.torch.backend").TorchBackend(),
+    "dselect.backends.dask": lambda: import_module("dselect.backends.dask").DaskBackend(),
+    "torch": lambda: import_module("dselect.backends.torch").TorchBackend(),
 }
 
 

@@ -1,33 +1,32 @@
 """`concurrent.futures` executors: threads, processes, and any other."""
 
-import os
-import platform
 import sys
 import threading
-import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from dselect.backends.remote import (
     OUT_REFUSAL,
     Elsewhere,
     Portability,
+    PortableJob,
     Ran,
+    Reply,
     finish_with,
     functions_for,
     has_out,
-    run_and_time,
+    run_anywhere,
 )
 from dselect.backends.remote_errors import PackedError
+from dselect.backends.silicon import processor_name
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR, BackendBase
-from dselect.core.context import Scope
-from dselect.core.interrupts import exposed, shielded
+from dselect.core.interrupts import shielded
 from dselect.core.job import Job
 from dselect.core.task import Task
 
@@ -104,7 +103,7 @@ class ExecutorBackend(_CpuBackend):
             shielded(self._submit_task, resource, job)
 
     def _submit_task(self, executor: Executor, job: Job) -> None:
-        future = executor.submit(_run, _Errand(job))
+        future = executor.submit(run_anywhere, PortableJob(job))
         future.add_done_callback(partial(end_with, job, partial(_finish_task, executor)))
 
 
@@ -139,16 +138,6 @@ def pickling_refusal(resource: Any, function: Any, role: str = "a function that 
     """Why `function`, an argument of a task, cannot go to `resource`. A function is pickled by name alone."""
     is_sent = isinstance(function, FunctionType) and _is_process_pool(resource)
     return _portability().pickling_refusal(function, role) if is_sent else None
-
-
-@cache
-def processor_name() -> str:
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-            model = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    except (OSError, StopIteration):
-        model = platform.processor() or platform.machine()
-    return f"{model} ({os.cpu_count()} cores)"
 
 
 def end_with(job: Job, finish: Callable[[Job, Any], None], future: Future[Any]) -> None:
@@ -199,44 +188,7 @@ def _end_if_never_run(job: Job, future: Future[None]) -> None:
             job.abandon(error)
 
 
-class _Errand:
-    """A task on its way through an executor. A copy of it, pickled or forked, has no job."""
-
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
-        self.pid = os.getpid()
-        self.call = job.implementation, job.args, job.kwargs
-        self.has_out = has_out(job.implementation, "cpu", job.args, job.kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"job": None}
-
-
-class _Reply(NamedTuple):
-    """Errors come back as values, since executors mangle some and are broken by others."""
-
-    ran_here: bool
-    outcome: Ran | PackedError | BaseException | None
-    """None if it was not run, because of its `out`."""
-
-
-def _run(errand: _Errand) -> _Reply:
-    if (job := errand.job) is not None and errand.pid == os.getpid():
-        try:
-            started = time.perf_counter()
-            result = exposed(job.run)
-            return _Reply(True, Ran(result, time.perf_counter() - started - job.transfer_seconds))
-        except BaseException as error:
-            return _Reply(True, error)
-    if errand.has_out:
-        return _Reply(False, None)
-    try:
-        return _Reply(False, run_and_time(Scope(Elsewhere()), *errand.call))
-    except BaseException as error:
-        return _Reply(False, PackedError(error))
-
-
-def _finish_task(executor: Executor, job: Job, reply: _Reply) -> None:
+def _finish_task(executor: Executor, job: Job, reply: Reply) -> None:
     with suppress(TypeError):
         _seen_to_run_here[executor] = reply.ran_here
     if reply.outcome is None:

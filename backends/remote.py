@@ -1,13 +1,16 @@
 """What back ends share when a task runs in another process."""
 
 import inspect
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+from dselect.backends.remote_errors import PackedError
 from dselect.core.context import Scope
+from dselect.core.interrupts import exposed
 from dselect.core.job import Job
 from dselect.core.keys import unwrap
 from dselect.core.task import Task
@@ -65,6 +68,44 @@ def has_out(function: Callable[..., Any], kind: str, args: tuple[Any, ...], kwar
 def functions_for(task: Task, kind: str) -> Iterable[Callable[..., Any]]:
     """All that a policy may choose among."""
     return task.variants[kind].values() if kind in task.variants else [task.implementations[kind]]
+
+
+class PortableJob:
+    """A task on its way through an executor. A copy of it, pickled or forked, has no job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.pid = os.getpid()
+        self.call = job.implementation, job.args, job.kwargs
+        self.has_out = has_out(job.implementation, "cpu", job.args, job.kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"job": None}
+
+
+class Reply(NamedTuple):
+    """Errors come back as values, since executors mangle some and are broken by others."""
+
+    ran_here: bool
+    outcome: Ran | PackedError | BaseException | None
+    """None if it was not run, because of its `out`."""
+
+
+def run_anywhere(portable: PortableJob) -> Reply:
+    """What an executor of unknown kind is asked to call."""
+    if (job := portable.job) is not None and portable.pid == os.getpid():
+        try:
+            started = time.perf_counter()
+            result = exposed(job.run)
+            return Reply(True, Ran(result, time.perf_counter() - started - job.transfer_seconds))
+        except BaseException as error:
+            return Reply(True, error)
+    if portable.has_out:
+        return Reply(False, None)
+    try:
+        return Reply(False, run_and_time(Scope(Elsewhere()), *portable.call))
+    except BaseException as error:
+        return Reply(False, PackedError(error))
 
 
 class Portability:

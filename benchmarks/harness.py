@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from dselect.backends.executor import processor_name
+from dselect.backends.silicon import processor_name
 
 # OpenBLAS's threads spin for about a tenth of a second after a call, on cores that the next contestant needs.
 BLAS_SPIN_SECONDS = 0.12

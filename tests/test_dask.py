@@ -22,7 +22,7 @@ distributed = pytest.importorskip("distributed")
 
 from dselect.backends import dask as dask_backend  # noqa: E402
 from dselect.backends.dask.backend import DaskBackend  # noqa: E402
-from dselect.backends.dask.parcel import Parcel  # noqa: E402
+from dselect.backends.dask.pickling import Pickled  # noqa: E402
 from dselect.backends.dask.space import WorkerSpace  # noqa: E402
 
 POLICIES = [
@@ -197,22 +197,22 @@ def test_an_opencl_error_keeps_its_type_and_the_worker_says_whose_fault_it_is(re
     assert [DaskBackend().is_fault(error) for error in (fault, bug)] == [True, False]
 
 
-def parcels_on(dask_worker):
-    return sum(isinstance(value, Parcel) for value in dask_worker.data.values())
+def values_on(dask_worker):
+    return sum(isinstance(value, Pickled) for value in dask_worker.data.values())
 
 
 def test_a_resident_operand_crosses_once_per_worker_and_is_released_with_it(client, cpus):
     gc.collect()
-    eventually(lambda: sum(client.run(parcels_on).values()) == 0)
+    eventually(lambda: sum(client.run(values_on).values()) == 0)
     weights = resident(np.ones((300, 300)))
     with Recorder(cpus) as policy:
         submissions = [policy.submit(task(lambda w: (worker_name(), id(w))), weights) for _ in range(8)]
     assert len({submission.result() for submission in submissions}) == 2
     assert sorted(timing.transfer_bytes for timing in policy.timings)[:4] == [0] * 4  # The others waited.
-    assert list(client.run(parcels_on).values()) == [1, 1]
+    assert list(client.run(values_on).values()) == [1, 1]
 
     del weights
-    eventually(lambda: sum(client.run(parcels_on).values()) == 0)
+    eventually(lambda: sum(client.run(values_on).values()) == 0)
 
 
 def test_a_chain_goes_from_worker_to_worker_and_only_its_end_comes_back(client, cpus, monkeypatch):
@@ -228,7 +228,7 @@ def test_a_chain_goes_from_worker_to_worker_and_only_its_end_comes_back(client, 
     assert (set(x.get()), total.get(), downloads) == ({4}, [3000], [1, 1])
 
     del x, total
-    eventually(lambda: sum(client.run(parcels_on).values()) == 0)
+    eventually(lambda: sum(client.run(values_on).values()) == 0)
 
 
 def test_a_kept_product_stays_on_the_workers_device_until_a_task_elsewhere_needs_it(remote_queue, cpus):
@@ -392,12 +392,12 @@ def test_after_a_restart_the_next_task_runs_and_a_lost_result_says_so(client, cp
         kept.get()
 
 
-def test_a_ticket_for_an_earlier_worker_at_the_same_address_is_not_run(client):
+def test_a_call_for_an_earlier_worker_at_the_same_address_is_not_run(client):
     from dselect.backends.dask import worker as dask_worker
-    from dselect.backends.dask.parcel import pack
+    from dselect.backends.dask.pickling import pack
 
-    ticket = dask_worker.Ticket("the previous worker", "cpu", client.id)
-    assert client.submit(dask_worker.serve, ticket, pack(None)[0], pure=False).result() is None
+    destination = dask_worker.Destination("the previous worker", "cpu", client.id)
+    assert client.submit(dask_worker.serve, destination, pack(None)[0], pure=False).result() is None
 
 
 def test_closing_the_client_fails_tasks_and_hangs_none(client, tmp_path):

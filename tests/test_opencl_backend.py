@@ -9,7 +9,7 @@ import pytest
 from manual import counts
 
 import dselect as ds
-from dselect.backends.opencl.lane import tick_seconds
+from dselect.backends.opencl.queue_threads import tick_seconds
 from dselect.opencl import queues
 
 PROFILING = cl.command_queue_properties.PROFILING_ENABLE

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -62,7 +64,7 @@ def test_the_resources_are_the_accelerators_or_else_the_cpu(torch):
 
 
 def test_the_back_end_conforms(device):
-    check_backend(import_module("dselect.backends.torch.backend").TorchBackend(), device)
+    check_backend(import_module("dselect.backends.torch").TorchBackend(), device)
 
 
 def test_each_device_of_a_list_runs_tasks_on_a_thread_of_its_own(torch):
@@ -81,6 +83,40 @@ def test_a_task_runs_under_its_callers_grad_mode(torch, policy):
         inferring = policy.enqueue(modes)
     assert (without.result(), inferring.result()) == ((False, False), (False, True))
     assert policy.submit_and_wait(modes) == (True, False)
+
+
+def test_a_task_runs_on_the_devices_stream_behind_its_callers_and_ends_with_it(torch, monkeypatch):
+    """With stand-ins for the streams, which the CPU device lacks."""
+    from dselect.backends.torch import devices, space
+
+    events, thread = [], threading.local()
+
+    class Stream:
+        def __init__(self, device, name="own"):
+            self.device, self.device_index, self.name = device, 0, name
+
+        def wait_stream(self, other):
+            events.append(f"{self.name} waits for {other.name}")
+
+        def synchronize(self):
+            events.append(f"{self.name} has ended")
+
+    def current_stream(device):
+        return getattr(thread, "stream", None) or Stream(device, "default")
+
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(torch, "Stream", Stream)
+    monkeypatch.setattr(torch.accelerator, "current_stream", current_stream)
+    monkeypatch.setattr(torch.accelerator, "set_stream", partial(setattr, thread, "stream"))
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    monkeypatch.setattr(devices, "_accelerator", lambda: cpu)
+    monkeypatch.setattr(space, "_space", cache(space.TorchSpace))
+    thread.stream = Stream(cpu, "caller's")
+    with ds.FixedResourcePolicy([cpu]) as policy:
+        policy.submit_and_wait(
+            on_torch(lambda device: events.append(f"runs on {current_stream(device).name}"))
+        )
+        assert events == ["own waits for caller's", "runs on own", "own has ended"]
 
 
 def test_launchers_adapters_and_a_programs_own_back_end_come_first(torch, device, policy):

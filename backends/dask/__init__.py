@@ -9,6 +9,7 @@ except ModuleNotFoundError as missing:
         name=missing.name,
     ) from missing
 
+from dselect.backends.dask.backend import DaskBackend as DaskBackend
 from dselect.backends.dask.discovery import resources
 
 __all__ = ["resources"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import distributed
 
-from dselect.backends.dask.parcel import pack
+from dselect.backends.dask.pickling import pack
 from dselect.backends.dask.resource import (
     CALLS_PER_THREAD,
     DaskResource,
@@ -18,7 +18,7 @@ from dselect.backends.dask.resource import (
     travels_apart,
 )
 from dselect.backends.dask.space import RemoteArray, WorkerSpace
-from dselect.backends.dask.worker import Call
+from dselect.backends.dask.worker import RemoteCall
 from dselect.backends.executor import end_with, finish_launch
 from dselect.backends.remote import Portability, finish_with
 from dselect.backends.remote_errors import is_remote_fault
@@ -86,7 +86,7 @@ class DaskBackend(BackendBase):
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         is_staged = any(isinstance(value, RemoteArray) for value in (*args, *kwargs.values()))
-        ran = resource.run(Call(name_of(implementation), implementation, args, kwargs, is_staged))
+        ran = resource.run(RemoteCall(name_of(implementation), implementation, args, kwargs, is_staged))
         for line in ran.notes:
             context.note(line)
         return ran.result
@@ -97,7 +97,7 @@ def _run_task(resource: DaskResource, job: Job) -> None:
         return
     job.started_at = time.perf_counter()
     try:
-        call = Call(job.task.name, job.implementation, job.args, job.kwargs, job.task.staged)
+        call = RemoteCall(job.task.name, job.implementation, job.args, job.kwargs, job.task.staged)
         ran = job.call(resource.run, call)
     except BaseException as error:
         job.fail(error)
@@ -107,7 +107,7 @@ def _run_task(resource: DaskResource, job: Job) -> None:
 
 def _await_dask_future(resource: DaskResource, job: Job, future: distributed.Future) -> None:
     try:
-        result = resource.space.link.result_of(future)
+        result = resource.space.connection.result_of(future)
     except BaseException as error:
         job.fail(error)
     else:

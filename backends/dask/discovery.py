@@ -2,7 +2,7 @@
 
 import distributed
 
-from dselect.backends.dask.link import Link
+from dselect.backends.dask.connection import Connection
 from dselect.backends.dask.resource import DaskResource
 from dselect.backends.dask.space import WorkerSpace
 from dselect.backends.dask.worker import describe
@@ -39,7 +39,7 @@ def resources(client: distributed.Client) -> dict[str, DaskResource]:
     found = {}
     # Shorter names first, so that worker 2 comes before worker 10.
     for worker, devices in sorted(described, key=lambda answer: (len(answer[0].name), answer[0].name)):
-        space = WorkerSpace(Link(client, worker, answers))
+        space = WorkerSpace(Connection(client, worker, answers))
         for device in devices:
             name = f"dask:{worker.name.rpartition('://')[2]}/{device.name}"
             found[name] = DaskResource(name, space, device)

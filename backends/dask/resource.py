@@ -7,9 +7,9 @@ from typing import Any
 
 import distributed
 
-from dselect.backends.dask.parcel import Parcel, pack
+from dselect.backends.dask.pickling import Pickled, pack
 from dselect.backends.dask.space import RemoteArray, WorkerSpace
-from dselect.backends.dask.worker import Call, DeviceInfo
+from dselect.backends.dask.worker import DeviceInfo, RemoteCall
 from dselect.backends.remote import Ran
 from dselect.backends.remote_errors import PackedError
 from dselect.backends.threads import WaitingThreads
@@ -29,7 +29,7 @@ class DaskResource:
     def __init__(self, name: str, space: WorkerSpace, info: DeviceInfo) -> None:
         self.name = name
         self.kind = info.kind
-        self.client = space.link.client
+        self.client = space.connection.client
         self.device = info.properties
         """The main properties of the `pyopencl.Device`, under the same names. None for a CPU."""
         self.space = space
@@ -39,7 +39,7 @@ class DaskResource:
     @property
     def address(self) -> str:
         """The worker's. It changes if the worker is restarted."""
-        return self.space.link.worker.address
+        return self.space.connection.worker.address
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `function(*args, **kwargs)` there, as an executor would."""
@@ -48,7 +48,9 @@ class DaskResource:
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.ran = self.run(Call(name_of(function), function, args, kwargs, passes_queue=False))
+                    future.ran = self.run(
+                        RemoteCall(name_of(function), function, args, kwargs, passes_queue=False)
+                    )
                 except BaseException as error:
                     future.set_exception(error)
                 else:
@@ -57,15 +59,17 @@ class DaskResource:
         self.senders.put(run)
         return future
 
-    def run(self, call: Call) -> Ran:
+    def run(self, call: RemoteCall) -> Ran:
         """Run it there and wait. All of the round trip that is neither running nor queueing is transfer."""
         started = time.perf_counter()
-        parcel, arrays = self._pack(call)
+        pickled, arrays = self._pack(call)
         packing_seconds = time.perf_counter() - started
         # Moving a resident is timed and reported apart.
         there = [each.on(self.space) if isinstance(each, Resident) else each for each in arrays]
         started = time.perf_counter() - packing_seconds
-        outcome, waited_seconds, kept = self.space.link.serve(self.info, parcel, [a.future for a in there])
+        outcome, waited_seconds, kept = self.space.connection.serve(
+            self.info, pickled, [a.future for a in there]
+        )
         if isinstance(outcome, PackedError):
             raise outcome.unpack()
         origin = f"task {call.name!r} on {self.name!r}"
@@ -78,7 +82,7 @@ class DaskResource:
     def __repr__(self) -> str:
         return f"<DaskResource {self.name!r}>"
 
-    def _pack(self, call: Call) -> tuple[Parcel, list[Resident | RemoteArray]]:
+    def _pack(self, call: RemoteCall) -> tuple[Pickled, list[Resident | RemoteArray]]:
         try:
             return pack(call, travels_apart)
         except Exception as error:

@@ -12,15 +12,15 @@ from typing import Any
 import distributed
 import numpy as np
 
-from dselect.backends.dask.link import Link
-from dselect.backends.dask.parcel import pack
+from dselect.backends.dask.connection import Connection
+from dselect.backends.dask.pickling import pack
 from dselect.data import MemorySpace, Resident
 from dselect.data.space import Array
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteArray:
-    """A parcel of one `Resident`, on a worker. Dask frees it once the future is dropped."""
+    """One `Resident`, pickled or kept on a worker. Dask frees it once the future is dropped."""
 
     space: WorkerSpace
     future: distributed.Future
@@ -35,27 +35,27 @@ class RemoteArray:
 class WorkerSpace(MemorySpace):
     """It has no capacity, since a worker that runs short spills to its disk."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
 
     def holds(self, value: Any) -> bool:
         # The scheduler cancels a future whose data went with its worker.
         return isinstance(value, RemoteArray) and value.space is self and value.future.status == "finished"
 
     def upload(self, array: Array) -> RemoteArray:
-        parcel, _ = pack(Resident.wrap(array.view(), ""))
-        return RemoteArray(self, self.link.scatter(parcel), array.shape, array.dtype)
+        pickled, _ = pack(Resident.wrap(array.view(), ""))
+        return RemoteArray(self, self.connection.scatter(pickled), array.shape, array.dtype)
 
     def download(self, value: RemoteArray) -> Array:
-        resident: Resident = self.link.result_of(value.future).open()
+        resident: Resident = self.connection.result_of(value.future).open()
         return resident.get()
 
     def can_fetch(self, source: MemorySpace) -> bool:
-        return isinstance(source, WorkerSpace) and source.link.client is self.link.client
+        return isinstance(source, WorkerSpace) and source.connection.client is self.connection.client
 
     def fetch(self, source: MemorySpace, value: RemoteArray) -> RemoteArray:
-        self.link.replicate(value.future)
+        self.connection.replicate(value.future)
         return replace(value, space=self)
 
     def __str__(self) -> str:
-        return f"Dask worker {self.link.worker.name}"
+        return f"Dask worker {self.connection.worker.name}"

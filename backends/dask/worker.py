@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import distributed
 import numpy as np
 
-from dselect.backends.dask.parcel import KeptParcel, Parcel, pack
+from dselect.backends.dask.pickling import KeptResult, Pickled, pack
 from dselect.backends.discovery import HOST_NAME, discover
-from dselect.backends.executor import processor_name
 from dselect.backends.remote import Elsewhere, Ran, run_and_time
 from dselect.backends.remote_errors import PackedError
+from dselect.backends.silicon import processor_name
 from dselect.core.backend import HOST_PROCESSOR, BackendBase, backend_for
 from dselect.core.context import Scope
 from dselect.core.errors import DeviceError
@@ -57,7 +57,7 @@ class DeviceInfo:
     properties: SimpleNamespace | None
 
 
-class Call(NamedTuple):
+class RemoteCall(NamedTuple):
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -66,7 +66,7 @@ class Call(NamedTuple):
     passes_queue: bool = True
 
 
-class Ticket:
+class Destination:
     """Says where a call is to run, and for whom. Unpickling it notes when the call reached the worker."""
 
     def __init__(self, worker_id: str, device: str, client_id: str) -> None:
@@ -76,14 +76,14 @@ class Ticket:
         self.arrived_at = time.perf_counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ticket, (self.worker_id, self.device, self.client_id)
+        return Destination, (self.worker_id, self.device, self.client_id)
 
 
-Reply = tuple[Parcel | PackedError, float, list[tuple[str, tuple[int, ...], np.dtype[Any]]]]
+Reply = tuple[Pickled | PackedError, float, list[tuple[str, tuple[int, ...], np.dtype[Any]]]]
 """A call's `Ran` or its error; the seconds that it waited behind other tasks on the worker; and the key,
 shape and dtype of each result that has stayed there.
 
-A raised error would look like the cluster's. Only in a plain tuple does Dask see the parcel's buffers.
+A raised error would look like the cluster's. Only in a plain tuple does Dask see the pickle's buffers.
 """
 
 
@@ -99,36 +99,42 @@ async def describe(dask_worker: distributed.Worker) -> tuple[WorkerInfo, list[De
     return identify(dask_worker), [device.describe(name, threads) for name, device in devices.items()]
 
 
-def serve(ticket: Ticket, packed_call: Parcel, *residents: Parcel) -> Reply | None:
-    """The Dask task. None means that the ticket is for an earlier worker at this address."""
+def serve(destination: Destination, packed_call: Pickled, *residents: Pickled) -> Reply | None:
+    """The Dask task. None means that the call is for an earlier worker at this address."""
     worker = distributed.get_worker()
-    if worker.id != ticket.worker_id:
+    if worker.id != destination.worker_id:
         return None  # Dask repeats the tasks of a worker that died, but ours run once.
-    waited_seconds = time.perf_counter() - ticket.arrived_at
-    device = _devices().get(ticket.device)
+    waited_seconds = time.perf_counter() - destination.arrived_at
+    device = _devices().get(destination.device)
     if device is None:
-        return PackedError(DeviceError(f"the restarted Dask worker has no device {ticket.device!r}")), 0.0, []
+        return (
+            PackedError(DeviceError(f"the restarted Dask worker has no device {destination.device!r}")),
+            0.0,
+            [],
+        )
     if device.is_opencl:
         distributed.secede()  # Waiting for a device should not keep a thread from the worker's CPU tasks.
     try:
-        call: Call = packed_call.open([parcel.open() for parcel in residents])
+        call: RemoteCall = packed_call.open([pickled.open() for pickled in residents])
         _make_read_only((*call.args, *call.kwargs.values()))
         ready_at = time.perf_counter()
         with device.turn:
             waited_seconds += time.perf_counter() - ready_at
             ran = device.run(call)
-        parcel, kept = _pack_result(ran)
+        pickled, kept = _pack_result(ran)
     except BaseException as error:
         if "read-only" in " ".join(text for text in error.args if isinstance(text, str)):
             error.add_note("A Dask worker has only a copy of an array argument: return the result instead.")
         return PackedError(error, is_fault=device.backend.is_fault(error)), waited_seconds, []
     by_key = {f"dselect-kept-{uuid.uuid4().hex}": result for result in kept}
     if kept:
-        asyncio.run_coroutine_threadsafe(_keep(worker, by_key, ticket), worker.loop.asyncio_loop).result()
-    return parcel, waited_seconds, [(key, result.shape, result.dtype) for key, result in by_key.items()]
+        asyncio.run_coroutine_threadsafe(
+            _keep(worker, by_key, destination), worker.loop.asyncio_loop
+        ).result()
+    return pickled, waited_seconds, [(key, result.shape, result.dtype) for key, result in by_key.items()]
 
 
-def _pack_result(ran: Ran) -> tuple[Parcel, list[Resident]]:
+def _pack_result(ran: Ran) -> tuple[Pickled, list[Resident]]:
     def stays(value: Any) -> bool:
         return isinstance(value, Resident) and bool(value.copies.origin)  # A staged task or `keep` made it.
 
@@ -139,17 +145,17 @@ def _pack_result(ran: Ran) -> tuple[Parcel, list[Resident]]:
         raise TypeError(f"{message}: return NumPy arrays or plain data") from None
 
 
-async def _keep(worker: distributed.Worker, results: dict[str, Resident], ticket: Ticket) -> None:
+async def _keep(worker: distributed.Worker, results: dict[str, Resident], destination: Destination) -> None:
     """What `scatter` does inside a task, but on behalf of the caller's client.
 
     As a task's own result, each would need another task to set it apart, which would wait for a free thread,
     and the scheduler would remember its whole ancestry.
     """
-    worker.update_data({key: KeptParcel(result) for key, result in results.items()})
+    worker.update_data({key: KeptResult(result) for key, result in results.items()})
     await worker.scheduler.update_data(
         who_has={key: [worker.address] for key in results},
         nbytes={key: result.nbytes for key, result in results.items()},
-        client=ticket.client_id,
+        client=destination.client_id,
     )
 
 
@@ -172,7 +178,7 @@ class _Device:
     def is_opencl(self) -> bool:
         return self.backend.kind == "opencl"
 
-    def run(self, call: Call) -> Ran:
+    def run(self, call: RemoteCall) -> Ran:
         def without_queue(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
             return call.function(*args, **kwargs)
 

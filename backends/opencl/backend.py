@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from dselect.backends.opencl import processors
 from dselect.backends.opencl.faults import is_device_fault
-from dselect.backends.opencl.lane import Lane, is_profiling, wait_for_returned
+from dselect.backends.opencl.queue_threads import QueueThreads, is_profiling, wait_for_returned
 from dselect.core.backend import BackendBase
 from dselect.core.errors import DeviceError
 from dselect.core.job import Job
@@ -30,7 +30,7 @@ class OpenCLBackend(BackendBase):
     )
 
     def __init__(self) -> None:
-        self._lanes: dict[int, Lane] = {}
+        self._threads: dict[int, QueueThreads] = {}
 
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, cl.CommandQueue)
@@ -53,12 +53,12 @@ class OpenCLBackend(BackendBase):
 
     def submit(self, resource: cl.CommandQueue, job: Job) -> None:
         if job.is_launcher:
-            self._lane(resource).launch(job)
+            self._threads_of(resource).launch(job)
         else:
-            self._lane(resource).enqueue(job)
+            self._threads_of(resource).enqueue(job)
 
     def caller_turn(self, resource: cl.CommandQueue) -> AbstractContextManager[Any]:
-        return self._lane(resource).turns.task
+        return self._threads_of(resource).turns.task
 
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -76,9 +76,11 @@ class OpenCLBackend(BackendBase):
             raise
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.close()
-        self._lanes.clear()
+        for threads in self._threads.values():
+            threads.close()
+        self._threads.clear()
 
-    def _lane(self, queue: cl.CommandQueue) -> Lane:
-        return self._lanes.get(queue.int_ptr) or self._lanes.setdefault(queue.int_ptr, Lane(queue))
+    def _threads_of(self, queue: cl.CommandQueue) -> QueueThreads:
+        return self._threads.get(queue.int_ptr) or self._threads.setdefault(
+            queue.int_ptr, QueueThreads(queue)
+        )

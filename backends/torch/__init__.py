@@ -9,6 +9,7 @@ except ModuleNotFoundError as missing:
         name=missing.name,
     ) from missing
 
+from dselect.backends.torch.backend import TorchBackend as TorchBackend
 from dselect.backends.torch.devices import resources
 
 __all__ = ["resources"]

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from dselect.backends.executor import processor_name
-from dselect.backends.silicon import card
+from dselect.backends.silicon import card, processor_name
 from dselect.core.backend import HOST_PROCESSOR
 
 # The device-neutral interfaces are whole from PyTorch 2.8. Before that, its devices run launchers only.

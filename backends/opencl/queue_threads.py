@@ -31,7 +31,7 @@ _turns: weakref.WeakValueDictionary[int, _Turns] = weakref.WeakValueDictionary()
 _turns_lock = threading.Lock()
 
 
-class Lane:
+class QueueThreads:
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
         self._is_profiling = is_profiling(queue)

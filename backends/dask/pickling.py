@@ -20,7 +20,7 @@ from dselect.data import Resident
 Buffers = Sequence[NDArray[np.uint8]]
 
 
-class Parcel:
+class Pickled:
     """A pickled value, whose arrays Dask can send without copying them into the pickle."""
 
     def __init__(self, data: bytes, buffers: Buffers) -> None:
@@ -42,13 +42,13 @@ class Parcel:
         return self._data, self._buffers
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, self.packed()
+        return Pickled, self.packed()
 
     def __sizeof__(self) -> int:  # For the worker's memory accounting.
         return self.nbytes
 
 
-class KeptParcel(Parcel):
+class KeptResult(Pickled):
     """A result on the worker that made it. It leaves its device only if Dask sends or spills it."""
 
     def __init__(self, result: Resident) -> None:
@@ -64,27 +64,27 @@ class KeptParcel(Parcel):
 
 def pack(
     value: Any, takes_out: Callable[[Any], bool] = lambda value: False, *, writable: bool = False
-) -> tuple[Parcel, list[Any]]:
-    """The parcel, and the parts of `value` that were left out of it. With `writable`, all its arrays are."""
+) -> tuple[Pickled, list[Any]]:
+    """The pickle, and the parts of `value` that were left out of it. With `writable`, all its arrays are."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file, buffers, takes_out, writable)
     pickler.dump(value)
     # As arrays, unlike memory views, the buffers can be pickled again under any protocol that Dask picks.
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-    return Parcel(file.getvalue(), arrays), pickler.taken_out
+    return Pickled(file.getvalue(), arrays), pickler.taken_out
 
 
-@dask_serialize.register(Parcel)  # type: ignore[untyped-decorator]
-def _to_frames(parcel: Parcel) -> tuple[dict[str, Any], list[Any]]:
+@dask_serialize.register(Pickled)  # type: ignore[untyped-decorator]
+def _to_frames(pickled: Pickled) -> tuple[dict[str, Any], list[Any]]:
     """Left to itself, Dask would pickle a result with protocol 4, which copies every buffer twice."""
-    data, buffers = parcel.packed()
+    data, buffers = pickled.packed()
     return {}, [data, *(buffer.data for buffer in buffers)]
 
 
-@dask_deserialize.register(Parcel)  # type: ignore[untyped-decorator]
-def _from_frames(header: dict[str, Any], frames: list[Any]) -> Parcel:
-    return Parcel(bytes(frames[0]), [np.frombuffer(frame, np.uint8) for frame in frames[1:]])
+@dask_deserialize.register(Pickled)  # type: ignore[untyped-decorator]
+def _from_frames(header: dict[str, Any], frames: list[Any]) -> Pickled:
+    return Pickled(bytes(frames[0]), [np.frombuffer(frame, np.uint8) for frame in frames[1:]])
 
 
 def _usable(buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -93,7 +93,7 @@ def _usable(buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _taken_out(index: int) -> NoReturn:
-    raise pickle.UnpicklingError("only Parcel.open can put back what was taken out")
+    raise pickle.UnpicklingError("only Pickled.open can put back what was taken out")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -13,8 +13,8 @@ from typing import Any
 import distributed
 
 from dselect.backends.dask import worker as dask_worker
-from dselect.backends.dask.parcel import Parcel
-from dselect.backends.dask.worker import DeviceInfo, Reply, Ticket, WorkerInfo
+from dselect.backends.dask.pickling import Pickled
+from dselect.backends.dask.worker import Destination, DeviceInfo, Reply, WorkerInfo
 from dselect.core.errors import DeviceError
 
 # Dask keeps a task for a worker that has gone until one with that address appears, so we have to ask.
@@ -39,7 +39,7 @@ class _Session:
     is_lost: bool = False
 
 
-class Link:
+class Connection:
     """The way to one worker, and to its successor if it is restarted. The methods block."""
 
     def __init__(self, client: distributed.Client, worker: WorkerInfo, addresses: Iterable[str]) -> None:
@@ -54,13 +54,13 @@ class Link:
     def worker(self) -> WorkerInfo:
         return self._session.worker
 
-    def serve(self, device: DeviceInfo, call: Parcel, arrays: list[distributed.Future]) -> Reply:
+    def serve(self, device: DeviceInfo, call: Pickled, arrays: list[distributed.Future]) -> Reply:
         """Run a call there. Its own errors come back in the reply, so whatever is raised is the cluster's."""
         session = self._live_session()
         with self._faults(session):
             future = self.client.submit(
                 dask_worker.serve,
-                Ticket(session.worker.id, device.name, self.client.id),
+                Destination(session.worker.id, device.name, self.client.id),
                 call if call.nbytes <= MAX_INLINE_BYTES else self.scatter(call),
                 *arrays,
                 workers=[session.worker.address],
@@ -78,11 +78,11 @@ class Link:
             raise self._lose(session, "was restarted")
         return reply
 
-    def scatter(self, parcel: Parcel) -> distributed.Future:
+    def scatter(self, pickled: Pickled) -> distributed.Future:
         session = self._live_session()
         there = [session.worker.address]
         with self._faults(session):
-            return self._wait(session, lambda: self.client.scatter([parcel], workers=there, hash=False))[0]
+            return self._wait(session, lambda: self.client.scatter([pickled], workers=there, hash=False))[0]
 
     def replicate(self, future: distributed.Future) -> None:
         """Have the worker copy it straight from one that has it."""
