@@ -57,8 +57,10 @@ def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None
     """The result of a call from `resolve_prologue`. `multiply` does the arithmetic, on `queue` if any."""
     if call.epilogue is None:
         return _execute_fused(call, None, multiply, queue)
+    sizes = call.sizes
+    lost_axes = sizes.lost_axes if sizes.batch_shape else (-3, *sizes.lost_axes)
     try:
-        fused = _traced(call.epilogue, call.sizes.shape, call.dtype, call.sizes.lost_axes)
+        fused = _traced(call.epilogue, sizes.shape, call.dtype, lost_axes)
     except NotFusable as reason:
         note(f"the epilogue ran afterwards, not fused, because {reason}")
         product = _execute_fused(_in_full(call), None, multiply, queue)

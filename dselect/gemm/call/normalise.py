@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,19 +30,26 @@ Strided = Any  # a NumPy array or a DeviceView
 def products(
     call: Call, prologue: Fused | None, epilogue: Fused | None, result: Strided, queue: cl.CommandQueue | None
 ) -> list[Product]:
-    """The call as products with one batch axis: a single one, unless its batch axes cannot be merged."""
+    """The call as products with one batch axis: a single one, unless its batch axes cannot be merged.
+
+    The epilogue's arrays have a batch axis even if the call has none.
+    """
     sizes, dtype = call.sizes, call.dtype
     a, a_resident = _operand(call.a, dtype if prologue is None else call.a.dtype, queue)
     b, b_resident = _operand(call.b, dtype, queue)
     c = None if call.c is None else _broadcast(_operand(call.c, dtype, queue, exactly=True)[0], sizes.shape)
-    # Its arrays still have the call's own axes.
+    is_simple = b.ndim == 2 and sizes.k and call.out_mask is call.a_mask is None
+    if is_ready := is_simple and a.ndim == result.ndim == 2:  # the usual call, which lacks only that axis
+        a, b, c, result = a[None], b[None], None if c is None else c[None], result[None]
+        prologue = prologue and prologue.map_arrays(itemgetter(None))
     whole = Product(
         a, b, result, call.alpha, call.beta, c, epilogue, call.out_mask, call.a_mask,  # type: ignore[arg-type]
         call.mask_block, a_resident, b_resident, prologue, None if queue is None else threads.limit(),
     )  # fmt: skip
+    if is_ready:
+        return [whole]
     is_on_host = type(a) is type(result) is np.ndarray and type(c) is not DeviceView
-    is_usual = b.ndim == 2 and sizes.k and is_on_host and call.out_mask is call.a_mask is None
-    if is_usual and (not sizes.batch_shape or _all_merge(_by_rows(whole), len(sizes.batch_shape) + 1)):
+    if is_simple and is_on_host and _all_merge(_by_rows(whole), len(sizes.batch_shape) + 1):
         return [_viewed(whole, methodcaller("reshape", 1, sizes.size // sizes.n, -1), b[None])]
     return list(_by_batch(_with_all_axes(whole, sizes), sizes.batch_shape))
 
@@ -91,6 +98,7 @@ def _with_all_axes(whole: Product, sizes: Sizes) -> Product:
         c=None if whole.c is None else _with_axes(whole.c, sizes.lost_axes),
         out=_with_axes(out, sizes.lost_axes),
         prologue=whole.prologue and whole.prologue.map_arrays(lambda x: _broadcast(x, (*batch, m, k))),
+        epilogue=whole.epilogue if batch else whole.epilogue and whole.epilogue.map_arrays(itemgetter(0)),
         mask_block=min(whole.mask_block, max(m, n, k)),
     )
 

@@ -124,7 +124,7 @@ def _arguments(panel: Product, config: GemmConfig | None) -> tuple[tuple[Any, ..
         "beta": panel.beta,
         "c": None if panel.c is None else _unbatched(panel.c),
         "prologue": panel.prologue and panel.prologue.map_arrays(_unbatched),
-        "epilogue": panel.epilogue and panel.epilogue.map_arrays(_unbatched),
+        "epilogue": panel.epilogue,
         "out_mask": panel.out_mask,
         "a_mask": panel.a_mask,
         "mask_block": panel.mask_block,
