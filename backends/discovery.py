@@ -50,11 +50,18 @@ def discover() -> dict[str, Any]:
     return resources
 
 
+def offers_host() -> bool:
+    """Whether DSELECT_DEVICES leaves the executor in. Asking loads no driver."""
+    return not (terms := _terms()) or HOST_NAME in terms
+
+
+def _terms() -> list[str]:
+    return [term.strip().lower() for term in os.environ.get("DSELECT_DEVICES", "").split(",") if term.strip()]
+
+
 def survey() -> Survey:
     """Applies DSELECT_DEVICES to the inventory, and keeps one driver for each processor."""
-    setting = os.environ.get("DSELECT_DEVICES", "")
-    terms = [term.strip().lower() for term in setting.split(",") if term.strip()]
-    host = not terms or HOST_NAME in terms
+    setting, terms, host = os.environ.get("DSELECT_DEVICES", ""), _terms(), offers_host()
     device_terms = [term for term in terms if term != HOST_NAME]
     if terms and not device_terms:
         return Survey(host, failure=f"not loaded, because DSELECT_DEVICES={setting!r}")

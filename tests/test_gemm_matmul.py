@@ -1,5 +1,6 @@
 """matmul without a policy: where it runs, and how it behaves in somebody else's program."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -57,8 +58,7 @@ def launches(monkeypatch, default_over, queue):
 @pytest.fixture
 def sixteenths(monkeypatch):
     """Each product seems to take a sixteenth of a second."""
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(default, "perf_counter", lambda: next(ticks) / 16)
+    monkeypatch.setattr(default, "perf_counter", itertools.count(step=1 / 16).__next__)
 
 
 def test_small_products_and_the_first_plain_ones_start_no_driver_and_no_thread():
@@ -133,6 +133,28 @@ def test_one_that_may_gain_there_waits_for_a_build_only_if_it_is_called_again(la
     assert not launches
     assert matmul(LARGE, weights)[0, 0] == 400
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds", "beside_kernels", "is_tried"), [(2e-5, 0, 0), (2e-5, 1, 1), (1e-3, 0, 1)]
+)
+def test_a_small_product_waits_for_a_build_only_if_that_can_pay(
+    launches, monkeypatch, seconds, beside_kernels, is_tried
+):
+    monkeypatch.setattr(default, "perf_counter", itertools.count(step=seconds).__next__)
+    for _ in range(2 * beside_kernels):
+        matmul(TALL, TALL.T, epilogue=abs)
+    launches.clear()
+    for _ in range(60):
+        matmul(TALL[:200], TALL[:200].T, epilogue=abs)
+    assert bool(launches) == is_tried
+
+
+def test_numpy_gets_no_large_product_if_the_environment_hides_it(launches, sixteenths, monkeypatch):
+    monkeypatch.setenv("DSELECT_DEVICES", "opencl")
+    for _ in range(50):
+        matmul(LARGE, LARGE)
+    assert len(launches) == 50
 
 
 def test_a_plain_product_is_tried_in_the_kernel_only_once_it_has_run_for_long(launches, sixteenths):

@@ -13,8 +13,9 @@ import numpy as np
 from dselect.cli import output
 from dselect.cli.sizes import Shape
 from dselect.data import Resident, resident
-from dselect.gemm.views import Array, Mask, mask_shape
+from dselect.fusion.views import Array
 from dselect.operations.dtypes import named, widened
+from dselect.operations.masks import Mask, mask_shape
 from dselect.operations.memory import memory_bytes
 
 # The operands, and the results and temporaries of the ways that are compared, in copies of each.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Hashable
@@ -11,7 +12,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from dselect.backends.discovery import discover
+from dselect.backends.discovery import discover, offers_host
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR
 from dselect.core.errors import DeviceError
@@ -41,23 +42,23 @@ _log = logging.getLogger("dselect")
 class Devices:
     policy: EarliestFinishPolicy  # Over all of them.
     host_queue: cl.CommandQueue | None
-    offers_numpy: bool
     has_other_processor: bool
     queues_by_limit: dict[int | None, cl.CommandQueue] = field(default_factory=dict)  # On the host.
 
     @classmethod
     def of(cls, resources: dict[str, Any]) -> Devices:
         policy = EarliestFinishPolicy(resources)
-        host = next(
-            (c.silicon for c in policy.candidates if c.backend.silicon(c.target) == HOST_PROCESSOR), None
-        )
+        hosts = (each for each in policy.candidates if each.backend.silicon(each.target) == HOST_PROCESSOR)
+        host = next((each.silicon for each in hosts), None)
         on_host = [each.resource for each in policy.candidates if each.silicon == host]
         return cls(
             policy=policy,
             host_queue=next(filter(is_queue, on_host), None),
-            offers_numpy=not all(map(is_queue, on_host)),
             has_other_processor=len(on_host) < len(policy.candidates),
         )
+
+    def has_host_kernel(self, operation: Operation[CallT], call: CallT) -> bool:
+        return self.host_queue is not None and operation.device_refusal(self.host_queue.device, call) is None
 
 
 _schedule = Schedule()
@@ -69,13 +70,12 @@ _forked = False  # A driver's threads do not survive a fork.
 
 def run(operation: Operation[CallT], call: CallT) -> Any:
     name = operation, operation.call_class(call)
-    prospect, turns = _classes.get(name) or _add_class(name, operation.prospect(call))
+    prospect, turns = _classes.get(name) or _add_class(name, operation.prospect(call), call.cost)
     if turns is None:
-        return (
-            _run_on_device(operation, call) if prospect is Prospect.REQUIRED else operation.run_on_host(call)
-        )
+        is_required = prospect is Prospect.REQUIRED
+        return _run_on_device(operation, call) if is_required else operation.run_on_host(call)
 
-    way = turns.way or turns.begin(partial(_is_offered, operation, call, prospect))
+    way = turns.way or turns.begin(partial(_is_offered, operation, call, prospect, turns))
     started = perf_counter()
     try:
         result = _WAYS[way](operation, call)
@@ -89,23 +89,24 @@ def run(operation: Operation[CallT], call: CallT) -> Any:
     return result
 
 
-def _add_class(name: Hashable, prospect: Prospect) -> tuple[Prospect, Turns | None]:
+def _add_class(name: Hashable, prospect: Prospect, cost: int) -> tuple[Prospect, Turns | None]:
     if len(_classes) >= MOST_CLASSES:
         _classes.clear()
+        _schedule.classes.clear()
     if _forked:
         prospect = Prospect.NONE
-    turns = Turns(_schedule, FIRST_TURNS[prospect]) if prospect in FIRST_TURNS else None
-    return _classes.setdefault(name, (prospect, turns))
+    if prospect not in FIRST_TURNS:
+        return _classes.setdefault(name, (prospect, None))
+    first_turns = FIRST_TURNS[prospect]
+    if cost >= SMALL_COST and not offers_host():
+        prospect, first_turns = Prospect.CERTAIN, {**FIRST_TURNS[Prospect.CERTAIN], Way.NUMPY: math.inf}
+    return _classes.setdefault(name, (prospect, Turns(_schedule, first_turns)))
 
 
 def _run_on_device(operation: Operation[CallT], call: CallT) -> Any:
     """With one processor there is nothing to choose. A policy also says why no device will do."""
     devices = _devices or _discovered()
-    if (
-        devices
-        and not devices.has_other_processor
-        and _is_offered(operation, call, Prospect.REQUIRED, Way.KERNEL)
-    ):
+    if devices and not devices.has_other_processor and devices.has_host_kernel(operation, call):
         return _run_in_kernel(operation, call)
     return _run_through_policy(operation, call)
 
@@ -140,17 +141,17 @@ def _run_through_policy(operation: Operation[CallT], call: CallT) -> Any:
 _WAYS = {Way.NUMPY: _run_in_numpy, Way.KERNEL: _run_in_kernel, Way.POLICY: _run_through_policy}
 
 
-def _is_offered(operation: Operation[CallT], call: CallT, prospect: Prospect, way: Way) -> bool:
+def _is_offered(operation: Operation[CallT], call: CallT, prospect: Prospect, turns: Turns, way: Way) -> bool:
     if way is Way.NUMPY:
-        return _devices is None or _devices.offers_numpy
-    is_small = call.cost < SMALL_COST and prospect is not Prospect.REQUIRED
-    is_early = prospect is Prospect.EVEN and _schedule.now < BEFORE_DISCOVERY_SECONDS
-    devices = _devices if is_small or is_early else _discovered()
-    if devices is None:
+        return True
+    if prospect is Prospect.EVEN and _schedule.now < BEFORE_DISCOVERY_SECONDS:
         return False
-    if way is Way.POLICY:
-        return devices.has_other_processor and not is_small and not is_early
-    return devices.host_queue is not None and not operation.device_refusal(devices.host_queue.device, call)
+    if call.cost < SMALL_COST:  # No reason to start a driver, or to leave the processor.
+        is_worth_it = way is Way.KERNEL and turns.may_gain_from_kernel(call.cost)
+        return is_worth_it and _devices is not None and _devices.has_host_kernel(operation, call)
+    if (devices := _discovered()) is None:
+        return False
+    return devices.has_other_processor if way is Way.POLICY else devices.has_host_kernel(operation, call)
 
 
 def _discovered() -> Devices | None:

@@ -14,7 +14,6 @@ import enum
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from weakref import WeakSet
 
 TURN_SECONDS = 0.25  # Twice as long as OpenBLAS spins.
 LEAST_RUNS = 3  # In a turn, besides its first, unless they are so long that noise hardly matters.
@@ -22,6 +21,7 @@ LONG_TURN_SECONDS = 1.0
 # A slower way gets another turn after this many times what its last one took, doubling up to the most.
 LEAST_PATIENCE, MOST_PATIENCE = 8, 256
 WORTH_SWITCHING = 0.95
+LAUNCH_SECONDS = 100e-6  # About the least that a call takes in a kernel, however small.
 # Of a kernel's time, while OpenBLAS spins: that of one more busy thread on two cores.
 CROWDING_LOSS = 1 / 3
 
@@ -47,7 +47,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self.classes: WeakSet[Turns] = WeakSet()
+        self.classes: list[Turns] = []
 
 
 class Turns:
@@ -62,9 +62,10 @@ class Turns:
         self._load = 0.0  # Cost per second of all classes' time, in the last turn.
 
         self._paces: list[float] = []
-        self._seconds = self._cost = self._started_at = self._last_run_at = 0.0
+        self._seconds = self._cost = self._started_at = 0.0
+        self._last_run_at = -math.inf
         self._most_seconds = LONG_TURN_SECONDS
-        schedule.classes.add(self)
+        schedule.classes.append(self)
 
     def begin(self, is_offered: Callable[[Way], bool]) -> Way:
         """Start the next turn: that of a way which is due for one, or else the fastest's."""
@@ -89,20 +90,24 @@ class Turns:
         self._seconds += seconds
         self._cost += cost
         now = self._last_run_at = self._schedule.now = self._schedule.now + seconds
-        if self._seconds >= self._most_seconds or (
-            now - self._started_at >= TURN_SECONDS and paces[LEAST_RUNS:]
-        ):
+        has_lasted = now - self._started_at >= TURN_SECONDS and len(paces) > LEAST_RUNS
+        if has_lasted or self._seconds >= self._most_seconds:
             self._end(way, sorted(paces)[(len(paces) - 1) // 4])  # Disturbances only ever add time.
 
     def record_fault(self, way: Way) -> None:
         self._standings[way].last_pace = math.inf
         self._end(way, math.inf)
 
+    def may_gain_from_kernel(self, cost: int) -> bool:
+        """Whether NumPy takes longer over such a call than a launch does, or slows the kernels around it."""
+        is_slow = self._standings[Way.NUMPY].pace * cost > LAUNCH_SECONDS
+        return is_slow or any(other.way is Way.KERNEL for other in self._neighbours())
+
     def _end(self, way: Way, pace: float) -> None:
         self.way = None
         self._spent_seconds += self._seconds
-        if self._seconds:
-            self._load = self._cost / (self._schedule.now - self._started_at)
+        if elapsed_seconds := self._schedule.now - self._started_at:
+            self._load = self._cost / elapsed_seconds
         if way is not Way.NUMPY and self._favourite is None:  # A trial takes as long as this turn, at least.
             numpy = self._standings[Way.NUMPY]
             numpy.due_seconds = max(numpy.due_seconds, LEAST_PATIENCE * self._seconds)
@@ -136,13 +141,17 @@ class Turns:
     def _would_crowd(self) -> bool:
         """Whether the kernels that run in between would lose more than this class gains by going to NumPy."""
         kernel_share = saved_share = 0.0
-        for other in self._schedule.classes.copy():
-            is_active = other is not self and other._last_run_at > self._schedule.now - TURN_SECONDS
-            if is_active and (share := other._share(Way.KERNEL)) < math.inf:
+        for other in self._neighbours():
+            if (share := other._share(Way.KERNEL)) < math.inf:
                 kernel_share += share
                 saved_share += min(other._share(Way.NUMPY) - share, share)
         gained_share = self._share(Way.KERNEL) - self._share(Way.NUMPY)
         return min(saved_share, CROWDING_LOSS * kernel_share) > max(gained_share, 0)
+
+    def _neighbours(self) -> list[Turns]:
+        """The classes that have run in the last turn's time."""
+        since = self._schedule.now - TURN_SECONDS
+        return [other for other in self._schedule.classes if other is not self and other._last_run_at > since]
 
     def _share(self, way: Way) -> float:
         """Of all classes' time, what this one would take that way."""

@@ -10,7 +10,7 @@ import pyopencl as cl
 from dselect.fusion import Fused
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device.cpu_plan import Plan
-from dselect.gemm.device.cpu_resident import Packing, read_in_place
+from dselect.gemm.device.cpu_resident import Packing, mark_in_place, read_in_place
 from dselect.gemm.product import Mask, Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, element_strides
@@ -78,9 +78,7 @@ class InPlaceLaunch(Launch):
 
     @staticmethod
     def suits(launch: Launch, space: Workspace, product: Product) -> bool:
-        if launch.config.transposed or launch.plan.split_blocks or product.masked:
-            return False
-        if product.a_resident is not None or (product.b_resident is not None and launch.b_packing is None):
+        if launch.config.transposed or launch.plan.split_blocks or launch.a_packing or product.masked:
             return False
         arrays = [product.a, product.b, product.out, *([] if product.c is None else [product.c])]
         arrays += [array for function in _functions(product) for array in function.arrays]
@@ -113,10 +111,14 @@ class InPlaceLaunch(Launch):
         space, buffer, c, real = workspace(queue), cl.Buffer, product.c, self.real
         context = space.context
         a = buffer(context, _READ, 0, product.a[self._a_index])
+        if product.a_resident is not None:
+            mark_in_place(queue, product.a_resident)
         if self.b_packing and product.b_resident is not None:
             b = self.b_packing.copy(queue, product.b, product.b_resident)
         else:
             b = buffer(context, _READ, 0, product.b[self._b_index])
+            if product.b_resident is not None:
+                mark_in_place(queue, product.b_resident)
         out = buffer(context, _WRITE, 0, product.out)
         addend = None if c is None else buffer(context, _READ, 0, c[self._c_index])
         captured = self._captured.copy()

@@ -91,9 +91,13 @@ def read_in_place(session: Session, view: Array, resident: Resident | None) -> D
     space = space_of(session.queue)
     if not space.shares_host_memory:
         return resident.form(space, ("cpu in place", geometry(view)), partial(_upload, space, view))
-    # An empty copy tells the scheduler that the operand needs no transfer to this device.
-    resident.form(space, "cpu in place", lambda: (None, 0))
+    mark_in_place(session.queue, resident)
     return session.read(view)
+
+
+def mark_in_place(queue: cl.CommandQueue, resident: Resident) -> None:
+    """An empty copy tells the scheduler that the operand needs no transfer to this device."""
+    resident.form(space_of(queue), "cpu in place", lambda: (None, 0))
 
 
 def _upload(space: OpenCLSpace, view: Array) -> tuple[DeviceArray, int]:

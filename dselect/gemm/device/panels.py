@@ -12,8 +12,8 @@ import numpy as np
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import gpu
 from dselect.gemm.product import Product
-from dselect.gemm.views import zero_dead_blocks
 from dselect.opencl.integers import round_up
+from dselect.operations.masks import zero_dead_blocks
 
 LONGEST_AXIS = 2**30  # Kernels index within a panel in 32 bits, padding included.
 
