@@ -12,6 +12,7 @@ from dselect.core.errors import SubmitTimeoutError
 from dselect.core.interrupts import shielded
 from dselect.core.keys import launcher_name
 from dselect.core.launchers import BlockingLaunchers
+from dselect.core.lifecycle import OPEN
 from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler
 from dselect.core.submission import Submission
@@ -33,9 +34,10 @@ class Admission:
 
     def record(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Record, list[Any]]:
         """The call's record, and those of its inputs that have not succeeded. Without any, it is prepared."""
-        self._scheduler.check_open()
+        if self._scheduler.phase is not OPEN:
+            self._scheduler.check_open()
         record = Record(self._scheduler, task, args, kwargs)
-        if inputs := dependencies.inputs_of(record):
+        if not record.is_launcher and (inputs := dependencies.inputs_of(task, args, kwargs)):
             record.waited_for = tuple([each._order for each in inputs])
             record.submission._history.append(dependencies.WaitedFor([each._name for each in inputs]))
             if inputs := [each for each in inputs if not dependencies.has_succeeded(each)]:

@@ -10,7 +10,7 @@ from typing import Any
 from dselect.core import dependencies
 from dselect.core.agenda import Agenda
 from dselect.core.callers import Caller
-from dselect.core.lifecycle import Phase
+from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler, transition
 from dselect.core.selection import READY, WAITING
@@ -23,7 +23,8 @@ MAX_UNFINISHED_TASKS = 1 << 20
 @transition
 def try_place(scheduler: Scheduler, agenda: Agenda, record: Record, runs_here: bool) -> bool:
     """Offer a caller's task once. With `runs_here`, the caller runs it if the resource is idle and allows."""
-    scheduler.check_open()
+    if scheduler.phase is not OPEN:
+        scheduler.check_open()
     placer, rounds = scheduler.placer, scheduler.rounds
     if placer.ready.lane_of or placer.callers.offers:
         rounds.run_for(agenda, record)

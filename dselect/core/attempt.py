@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from numbers import Real
 from typing import Any, Protocol
 
@@ -17,8 +17,6 @@ from dselect.core.job import Job
 from dselect.core.launchers import explain_mistake
 from dselect.core.record import Record
 from dselect.core.selection import Candidate
-
-_NO_TURN = nullcontext()
 
 
 class AttemptOwner(Protocol):
@@ -157,7 +155,7 @@ class Attempt(Job):
         if not self.is_claimed and not self.claim():
             return None
         outer = local.scope, local.parent, local.serving
-        self.started_at = candidate.backend.read_clock()
+        self.started_at = candidate.read_clock()
         try:
             local.scope, local.parent = self, self.record.submission
             if self.is_launcher:
@@ -182,8 +180,8 @@ class Attempt(Job):
     def execute(self, turn: AbstractContextManager[Any] | None = None) -> None:
         outer, local.serving = local.serving, (self.candidate.target, turn)
         try:
-            with turn or _NO_TURN:
-                if not self.is_claimed and not self.claim():
+            with turn or threading.Lock():
+                if not self.is_claimed and not self._owner.claim(self):
                     return
                 if not self.has_arrays and self.arrays is not None:
                     self.arrays.bring_now(self.candidate.memory, self.target)
@@ -205,7 +203,7 @@ class Attempt(Job):
         transfer_bytes: int = 0,
     ) -> None:
         if seconds is None:
-            seconds = self.backend.read_clock() - self.started_at - self.transfer_seconds
+            seconds = self.candidate.read_clock() - self.started_at - self.transfer_seconds
         elif type(seconds) is not float:
             if not isinstance(seconds, Real):
                 return self.fail(TypeError(f"{self._backend_name} gave seconds={seconds!r}: give a number"))
@@ -222,7 +220,7 @@ class Attempt(Job):
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, BaseException):
             error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
-        self._settle(None, error, self.backend.read_clock() - self.started_at)
+        self._settle(None, error, self.candidate.read_clock() - self.started_at)
 
     def cancel(self) -> bool:
         return self._owner.settle(self, None, CancelledError(), 0.0, True)
@@ -240,7 +238,7 @@ class Attempt(Job):
 
     def unqueued_seconds(self) -> float:
         free_at = self.started_at if self.ended else self.record.free_at
-        return self.candidate.backend.read_clock() - max(self.started_at, free_at)
+        return self.candidate.read_clock() - max(self.started_at, free_at)
 
     def _settle(self, result: Any, error: BaseException | None, seconds: float) -> None:
         outer = local.serving

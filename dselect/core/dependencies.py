@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dselect.core.agenda import Agenda
 from dselect.core.failures import add_note
 from dselect.core.record import Owner, Record
 from dselect.core.submission import Submission
+from dselect.core.task import Task
 
 NAMES_IN_EXPLANATION = 8
 
 
-def inputs_of(record: Record) -> list[Submission[Any]]:
-    """Those among a `Task`'s arguments, and those that it comes after."""
-    if record.is_launcher:
-        return []
-    values = (*record.args, *record.kwargs.values()) if record.kwargs else record.args
-    if Submission not in map(type, values):
-        return list(record.task.call_options.after)
-    return [*(value for value in values if type(value) is Submission), *record.task.call_options.after]
+def inputs_of(task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Submission[Any]]:
+    """Those among the arguments, and those that the task comes after."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    if not values or Submission not in map(type, values):
+        return task.call_options.after
+    return [*[value for value in values if type(value) is Submission], *task.call_options.after]
 
 
 def has_succeeded(submission: Submission[Any]) -> bool:

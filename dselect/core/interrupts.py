@@ -14,12 +14,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _held: list[int] = []
-_main_ident = main_thread().ident
+main_ident = main_thread().ident
 
 
 def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     # Only the main thread is interrupted. Any other handler is the program's own, or an outer shield.
-    if get_ident() != _main_ident or getsignal(SIGINT) is not default_int_handler:
+    if get_ident() != main_ident or getsignal(SIGINT) is not default_int_handler:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, _hold)
@@ -33,7 +33,7 @@ def shielded(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 def exposed(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Lift the shield, if one is up, around code of the user's that may take long."""
-    if get_ident() != _main_ident or getsignal(SIGINT) is not _hold:
+    if get_ident() != main_ident or getsignal(SIGINT) is not _hold:
         return function(*args, **kwargs)
     try:
         signal(SIGINT, default_int_handler)
@@ -44,8 +44,8 @@ def exposed(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T
 
 def adopt_this_thread() -> None:
     """In a forked child, the thread that forked is the main one."""
-    global _main_ident
-    _main_ident = get_ident()
+    global main_ident
+    main_ident = get_ident()
 
 
 def _hold(number: int, frame: object) -> None:

@@ -39,7 +39,7 @@ class Ledger:
 
     def open(self, record: Record, candidate: Candidate) -> None:
         record.state, record.candidate = PLACED, candidate
-        record.placed_at = record.free_at = candidate.backend.read_clock()
+        record.placed_at = record.free_at = candidate.read_clock()
         if not candidate.in_flight:
             candidate.progressed_at = record.placed_at
         candidate.in_flight += 1
@@ -116,7 +116,7 @@ class Ledger:
     def _vacate(self, record: Record) -> tuple[Candidate, float]:
         candidate = record.candidate
         assert candidate is not None
-        now = candidate.backend.read_clock()
+        now = candidate.read_clock()
         candidate.in_flight -= 1
         if record in candidate.behind:
             del candidate.behind[record]

@@ -24,6 +24,9 @@ class Phase(enum.Enum):
     FORKED = "belongs to the parent of this forked process: make a new policy, or start processes with spawn"
 
 
+OPEN = Phase.OPEN  # Looking up an enum member is slow enough to show in an empty task's round trip.
+
+
 class Closable(Protocol):
     def has_work(self) -> bool: ...
 

@@ -73,12 +73,13 @@ class Record(Request):
         self.is_launcher = not isinstance(task, Task)
         if not self.is_launcher:
             self.priority, _, _, self.work = task.call_options
+            name = task.name
         elif callable(task):
-            self.priority, self.work = 0, None
+            self.priority, self.work, name = 0, None, self.name
         else:
             raise TypeError(f"cannot submit {task!r}: give a Task, or a function that takes the resource")
         parent = local.parent
-        self.submission: Submission[Any] = Submission(self, self.name, self.order, parent)
+        self.submission: Submission[Any] = Submission(self, name, self.order, parent)
         self.is_nested = parent is not None
         """Whether a task or callback may be waiting for it, with the very capacity that it would wait for."""
         self.can_wait = not self.is_nested

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -160,12 +161,13 @@ class ResourceSet:
             resource, name, index, concurrency, identity, index,
             target=target, backend=backend, kind=kind, capacity=options.capacity_of(name),
             memory=staging.memory_of(backend.memory_space(target), resource, name),
+            read_clock=backend.read_clock if _overrides(backend, "read_clock") else time.perf_counter,
             handover_limit=limit, can_take_back=backend.claims_jobs or limit is not None,
         )  # fmt: skip
 
 
 def _overrides(backend: BackendBase, hook: str) -> bool:
-    return getattr(type(backend), hook) is not getattr(BackendBase, hook)
+    return getattr(getattr(backend, hook), "__func__", None) is not getattr(BackendBase, hook)
 
 
 def _refusal(request: Request, candidate: Candidate) -> str | None:

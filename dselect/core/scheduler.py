@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from dselect.core import dependencies, retries
+from dselect.core import dependencies, interrupts, retries
 from dselect.core.agenda import Agenda
 from dselect.core.alarms import Alarms
 from dselect.core.attempt import Attempt
@@ -18,7 +18,7 @@ from dselect.core.failures import Failure, Failures, drop_locals, log
 from dselect.core.handovers import Handovers
 from dselect.core.interrupts import exposed, shielded
 from dselect.core.ledger import Ledger, Listener
-from dselect.core.lifecycle import Phase
+from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.placer import Chooser, Placer
 from dselect.core.record import Record, next_order
 from dselect.core.resources import ResourceSet
@@ -30,8 +30,6 @@ from dselect.core.submission import Submission
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OPEN = Phase.OPEN
-
 
 class Hooks(Chooser, Listener, Protocol):
     pass
@@ -42,7 +40,7 @@ def transition(
 ) -> Callable[Concatenate[Scheduler, P], T]:
     """Make `change` under the lock and safe from Ctrl-C, and then do what it left on its agenda."""
 
-    def make(scheduler: Scheduler, /, *args: Any) -> Any:
+    def make(scheduler: Scheduler, args: tuple[Any, ...]) -> Any:
         agenda = Agenda()
         try:
             with scheduler.lock:
@@ -51,7 +49,12 @@ def transition(
             if agenda or agenda.callbacks:
                 agenda.run()
 
-    return wraps(change)(lambda *args: shielded(make, *args))  # type: ignore[return-value]
+    @wraps(change)
+    def make_shielded(scheduler: Scheduler, /, *args: Any) -> Any:
+        is_main = threading.get_ident() == interrupts.main_ident
+        return shielded(make, scheduler, args) if is_main else make(scheduler, args)
+
+    return make_shielded  # type: ignore[return-value]
 
 
 class Scheduler:
@@ -81,7 +84,7 @@ class Scheduler:
 
     def check_open(self) -> None:
         # Work in flight may still submit the rest of itself while `close` waits for it.
-        if self.phase is not _OPEN and not (self.phase is Phase.CLOSING and self.inherited_ticket()):
+        if self.phase is not OPEN and not (self.phase is Phase.CLOSING and self.inherited_ticket()):
             raise RuntimeError(f"this {self.name} {self.phase.value}")
 
     def locked(self, function: Callable[..., T], *args: Any) -> T:
@@ -185,7 +188,10 @@ class Scheduler:
     # From placed to running.
 
     def claim(self, attempt: Attempt) -> bool:
-        return shielded(self.locked, self.handovers.claim, attempt)
+        if threading.get_ident() == interrupts.main_ident:
+            return shielded(self.locked, self.handovers.claim, attempt)
+        with self.lock:
+            return self.handovers.claim(attempt)
 
     @transition
     def note_arrays(self, agenda: Agenda, attempt: Attempt, have_arrived: bool) -> bool:

@@ -57,6 +57,7 @@ class Candidate:
     backend: BackendBase = field(kw_only=True)
     kind: str = field(kw_only=True)
     capacity: float = field(kw_only=True)
+    read_clock: Callable[[], float] = field(kw_only=True)
     handover_limit: int | None = None
     handed_over: int = 0
     reserved: int = 0

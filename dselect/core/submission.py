@@ -104,7 +104,14 @@ class Submission(Future[T]):
             return True
         if local.parent is not None and (timeout is None or timeout > 0):
             return self._wait_inside_task(timeout)
-        return self._wait_until(self.done, timeout)
+        if timeout is not None:
+            return self._wait_until(self.done, timeout)
+        wakeup = ThreadWakeup()
+        self._wakeups.append(wakeup)
+        while self._state == _PENDING:
+            wakeup.get()
+        self._wakeups.remove(wakeup)
+        return True
 
     def result(self, timeout: float | None = None) -> T:
         if self.wait(timeout) and self._state == _FINISHED and self._exception is None:

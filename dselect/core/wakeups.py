@@ -26,12 +26,11 @@ class Wakeup(Protocol):
         """Whether the owner has been cancelled in its sleep, or can never wake again."""
 
 
-class ThreadWakeup:
-    def __init__(self) -> None:
-        self._sent: SimpleQueue[None] = SimpleQueue()
+class ThreadWakeup(SimpleQueue[None]):
+    __slots__ = ()
 
     def send(self) -> None:
-        self._sent.put(None)
+        self.put(None)
 
     prepare = send  # A thread takes longer to wake than the rest of an ending does, so the two overlap.
 
@@ -39,11 +38,8 @@ class ThreadWakeup:
         return False
 
     def sleep(self, seconds: float | None) -> None:
-        if seconds is None:
-            self._sent.get()
-            return
         with suppress(Empty):
-            self._sent.get(timeout=min(max(seconds, 0.0), TIMEOUT_MAX))
+            self.get(timeout=None if seconds is None else min(max(seconds, 0.0), TIMEOUT_MAX))
 
 
 class LoopWakeup(ABC):
