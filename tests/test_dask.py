@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -50,6 +51,8 @@ def start_cluster(workers):
 @pytest.fixture(scope="module")
 def client():
     with (
+        # Or the cluster gives up a killed worker for good, if it happens to be restarting 15 s later.
+        import_module("dask").config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         start_cluster(2) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
