@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
@@ -15,6 +16,8 @@ import dselect as ds
 from dselect.attention import attention, sdpa
 from dselect.attention.device import runner
 from dselect.opencl import compiler
+from dselect.opencl.copier import Copier
+from dselect.opencl.space import space_of
 from dselect.opencl.workspace import workspace
 
 Q, K, V = operands(5, 300, 4, 3, batch=(2,))
@@ -69,7 +72,7 @@ def test_bfloat16_gives_float32():
 
 def test_it_runs_in_another_process_if_its_score_can_be_sent():
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, ds.RoundRobinPolicy([pool]) as policy:
-        check(lambda *arrays, **options: attention(*arrays, **options, policy=policy), Q, K, V, score=np.tanh)
+        check(partial(attention, policy=policy), Q, K, V, score=np.tanh)
         with pytest.raises(ds.NoResourceError, match="score cannot be pickled"):
             attention(Q, K, V, score=lambda s: s, policy=policy)
 
@@ -81,6 +84,15 @@ def test_operands_may_be_residents_or_a_devices_arrays_and_the_result_may_stay(q
     for result in results:
         assert isinstance(result, ds.Resident)
         check(lambda *_, result=result: result.get(), Q, K, V)
+
+
+def test_a_resident_is_uploaded_once_to_a_device_with_memory_of_its_own(queue, monkeypatch):
+    if space_of(queue).shares_host_memory:
+        pytest.skip("the device works in the host's memory")
+    arrays = [ds.resident(each) for each in (Q, K, V)]
+    sdpa.run(queue, *arrays)
+    monkeypatch.setattr(Copier, "upload", None)
+    check(partial(sdpa.run, queue), *arrays)
 
 
 def test_a_learning_policy_tries_every_resource(queue):
@@ -96,13 +108,13 @@ def test_new_masks_and_scales_build_nothing(queue, monkeypatch):
     monkeypatch.setattr(compiler, "build", None)
     for seed in range(3):
         options = {"block_mask": random_mask(5, 300, 128, seed=seed), "scale": seed, "causal": seed % 2}
-        check(lambda *args, **kwargs: sdpa.run(queue, *args, **kwargs), Q, K, V, **options)
+        check(partial(sdpa.run, queue), Q, K, V, **options)
 
 
 def test_threads_may_share_a_device(cl_context):
     def attend(seed):
         q = normal(2, 100, 4, seed=seed)
-        check(lambda *arrays: sdpa.run(cl.CommandQueue(cl_context), *arrays), q, K, V)
+        check(partial(sdpa.run, cl.CommandQueue(cl_context)), q, K, V)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(attend, range(16)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +14,12 @@ from dselect.attention.arguments import Call, Shape
 from dselect.attention.problem import Problem
 from dselect.attention.score import Score, record
 from dselect.core.context import note
+from dselect.data import Resident
 from dselect.fusion import NotFusable
-from dselect.fusion.views import conform
+from dselect.fusion.views import Array, conform
+from dselect.opencl.view import DeviceView
 from dselect.operations.dtypes import is_bfloat16
-from dselect.operations.operands import Operand, empty_result, for_queue, kept
+from dselect.operations.operands import empty_result, for_queue, kept, on_host, own_memory
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -53,11 +57,7 @@ def _attend(call: Call, queue: cl.CommandQueue | None) -> Any:
 
 def _problem(call: Call, score: Score | None, queue: cl.CommandQueue | None) -> Problem:
     dtype, shape = call.dtype, call.shape
-    q, k, v = (
-        _readable(call.q, dtype, queue),
-        _readable(call.k, dtype, queue),
-        _readable(call.v, dtype, queue),
-    )
+    q, k, v = map(on_host, call.operands) if queue is None else _readable(call, queue)
     out: Any = empty_result(queue, shape, dtype, call.keep)
     if not call.keep and (strides := _strides_like(q.shape, q.strides, shape, dtype.itemsize)):
         out = np.ndarray(shape, dtype, out, 0, strides)
@@ -65,12 +65,25 @@ def _problem(call: Call, score: Score | None, queue: cl.CommandQueue | None) -> 
     return Problem(q, k, v, out, call.scale, call.causal, call.block_mask, mask_block, score)
 
 
-def _readable(operand: Operand, result: np.dtype[Any], queue: cl.CommandQueue | None) -> Any:
-    """The operand where it lies, if a kernel can read it, or else a copy of the result's dtype."""
-    array, dtype = for_queue(queue, operand), operand.dtype
-    if not (dtype == result or dtype == np.float16 or is_bfloat16(dtype)):
-        return conform(np.asarray(array), result)
-    return conform(array, dtype) if isinstance(array, np.ndarray) else array
+def _readable(call: Call, queue: cl.CommandQueue) -> Iterator[Any]:
+    """Each operand as it is if a kernel can read it, or else a copy of the result's dtype."""
+    for operand in call.operands:
+        dtype = operand.dtype
+        if not (dtype == call.dtype or dtype == np.float16 or is_bfloat16(dtype)):
+            yield conform(on_host(operand), call.dtype)
+        elif isinstance(operand, np.ndarray):
+            yield conform(operand, dtype)
+        else:
+            yield _on_device(operand, call, queue)
+
+
+def _on_device(resident: Resident, call: Call, queue: cl.CommandQueue) -> Array | DeviceView:
+    """It is uploaded once, to stay, unless the call is so large that its heads must take turns."""
+    array, space = for_queue(queue, resident), own_memory(queue)
+    if space is None or isinstance(array, DeviceView) or space.array_refusal(array.dtype, array.nbytes):
+        return array
+    fits = call.elements * call.dtype.itemsize <= (space.capacity_bytes or math.inf)
+    return DeviceView.of(queue, resident.on(queue)) if fits else array
 
 
 @lru_cache(maxsize=256)
