@@ -46,12 +46,17 @@ def default_over(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch, default_over, queue):
-    """The threads on which `gemm` has run on a queue, with that queue as the only device."""
+    """The threads on which `gemm` went to the host's kernel. NumPy stands in for it, to save the builds."""
     default_over(device=queue)
-    threads, run = [], gemm.run_on_queue
-    monkeypatch.setattr(
-        gemm, "run_on_queue", lambda *args: threads.append(threading.current_thread()) or run(*args)
-    )
+    if default._devices.host_queue is None:
+        pytest.skip("the device is not the host's processor")
+    threads = []
+
+    def launch(queue, call):
+        threads.append(threading.current_thread())
+        return gemm.run_on_host(call)
+
+    monkeypatch.setattr(gemm, "run_on_queue", launch)
     return threads
 
 
@@ -157,8 +162,9 @@ def test_numpy_gets_no_large_product_if_the_environment_hides_it(launches, sixte
     assert len(launches) == 50
 
 
-def test_a_plain_product_is_tried_in_the_kernel_only_once_it_has_run_for_long(launches, sixteenths):
-    for _ in range(30 * 16):
+def test_a_plain_product_is_tried_in_the_kernel_only_once_it_has_run_for_long(launches, monkeypatch):
+    monkeypatch.setattr(default, "perf_counter", itertools.count().__next__)  # a second a call
+    for _ in range(30):
         matmul(LARGE, LARGE)
     assert not launches
     matmul(LARGE, LARGE)
@@ -191,19 +197,19 @@ def test_with_a_second_processor_a_plain_product_is_soon_split(default_over, six
 
 def test_after_a_fault_numpy_takes_over(launches, monkeypatch):
     def fail(*args):
+        launches.append(None)
         raise ds.DeviceError("lost")
 
-    monkeypatch.setattr("dselect.gemm.device.plans.multiply", fail)
+    monkeypatch.setattr(gemm, "run_on_queue", fail)
     assert [matmul(TALL, TALL.T, epilogue=abs)[0, 0] for _ in range(6)] == [64] * 6
     assert len(launches) == 1
 
 
-def test_under_a_thread_limit_it_runs_on_that_many_cores(default_over, queue, monkeypatch):
+def test_under_a_thread_limit_it_runs_on_that_many_cores(launches, queue, monkeypatch):
     from threadpoolctl import threadpool_limits
 
     if default.threads.limit() is None or queue.device.partition_max_sub_devices < 2:
         pytest.skip("NumPy's BLAS has no thread limit, or the device cannot be partitioned")
-    default_over(device=queue)
     monkeypatch.setattr(gemm, "run_on_queue", lambda queue, call: queue.device.max_compute_units)
     for limit in 1, 2, 1:
         with threadpool_limits(limit):
