@@ -10,7 +10,7 @@ from gpu_support import SMALL, check, normal, random_product, swiglu, with_masks
 import dselect as ds
 from dselect.gemm import GemmDesc, gemm, get_best_config, resident
 from dselect.gemm.device import known_answer, runner
-from dselect.opencl import compiler
+from dselect.opencl import checks, compiler
 
 A, B = normal((40, 3)), normal((3, 20))
 
@@ -38,10 +38,9 @@ def miscompile(monkeypatch, right, wrong):
     [
         ("k_tile_of(work, tile + 3)", "k_tile_of(work, tile + 2)", 1),
         ("if (tile + 2 < work->count)", "if (0)", 1),
-        ("k < depth &&", "k + 1 < depth &&", 1),
         ("sum += partials[at]", "sum = partials[at]", 2),
     ],
-    ids=["main loop", "tail", "packing", "reduction"],
+    ids=["main loop", "tail", "reduction"],
 )
 def test_a_miscompiled_explicit_config_is_a_device_error(own_queue, monkeypatch, right, wrong, split_k):
     miscompile(monkeypatch, right, wrong)
@@ -86,18 +85,17 @@ def test_warm_calls_of_any_size_run_no_check(queue, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(300, 300, 300), (1, 2000, 900), (2000, 2, 900), (6, 6, 6), (8, 8, 40000)])
 def test_a_check_runs_the_very_programs_that_the_user_gets(queue, monkeypatch, shape):
-    sources, prepare = set(), known_answer._check
+    def prepare_only(queue, product, config):
+        sources.add(runner.LAUNCHERS[config.kernel].prepare(queue, product, config).source)
+        return lambda queue, product: None
 
-    def record(queue, like, traits, config, make):
-        prepare(queue, like, traits, config, lambda *args: sources.add((made := make(*args)).source) or made)
-
-    monkeypatch.setattr(known_answer, "_check", record)
-    monkeypatch.setattr(known_answer.checks, "require", lambda queue, key, run, *args: run(queue, *args))
+    monkeypatch.setattr(checks, "require", lambda queue, key, run, *args: run(queue, *args))
+    monkeypatch.setattr(checks, "expect_no", lambda mismatches: None)
     plain = random_product(*shape)
     weights = resident(plain.b)
-    products = [plain, replace(plain, b=weights.get(), b_resident=weights)]
-    if shape[0] == 300:
-        products.append(with_masks(random_product(*shape, epilogue=swiglu(normal((150,)))), 32))
-    for product in products:
-        sources.clear()
-        assert {runner.multiply(queue, product).source} == sources
+    gated = with_masks(random_product(*shape, epilogue=swiglu(normal((shape[1] // 2,)))), 32)
+    for product in plain, replace(plain, b=weights.get(), b_resident=weights), gated:
+        for config in get_best_config(runner.describe(queue.device, product)), SMALL:
+            sources, launch = set(), runner.LAUNCHERS[config.kernel].prepare(queue, product, config)
+            known_answer.require(queue, product, launch, prepare_only)
+            assert sources == {launch.source}

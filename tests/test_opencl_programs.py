@@ -43,11 +43,10 @@ def new_queue(device):
     return queue
 
 
-@pytest.mark.parametrize("first", ["dselect", "program"])
-def test_fast_maths_from_the_environment_changes_nothing(cl_device, tmp_path, first):
-    environment = {**os.environ, **FAST_MATHS, "XDG_CACHE_HOME": str(tmp_path), "DSELECT_CACHE_DIR": ""}
-    done = subprocess.run([sys.executable, __file__, first], env=environment, capture_output=True, text=True)
-    assert done.stdout.split("\n")[-2:] == ["[1.0, 0.0] True", ""], done.stderr
+def test_fast_maths_from_the_environment_changes_nothing(cl_device):
+    environment = {**os.environ, **FAST_MATHS, "PYOPENCL_NO_CACHE": "1"}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.stdout.endswith("[1.0, 0.0] [1.0, 0.0] True\n"), done.stdout + done.stderr
 
 
 @pytest.fixture
@@ -105,6 +104,6 @@ if __name__ == "__main__":
     import dselect as ds
 
     queue = next(each for each in ds.discover().values() if isinstance(each, cl.CommandQueue))
-    if sys.argv[1] == "program":  # PoCL then keeps the options for good.
-        cl.Program(queue.context, "__kernel void nothing() {}").build()
-    print(probe(queue), FAST_MATHS.items() <= os.environ.items())
+    before = probe(queue)
+    cl.Program(queue.context, "__kernel void nothing() {}").build()  # PoCL now keeps the options for good.
+    print(before, probe(new_queue(queue.device)), FAST_MATHS.items() <= os.environ.items())
