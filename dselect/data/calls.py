@@ -1,4 +1,4 @@
-"""One call's arrays: what a placement would move, bringing them, and keeping the results."""
+"""One call's arrays: what a placement would move, and bringing them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from dselect.core.staging import Move
 from dselect.data import lookup, mover
 from dselect.data.adoption import space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
-from dselect.data.residents import Resident, snapshot
+from dselect.data.residents import Resident
+from dselect.data.results import Keeper, is_masked, kept_bytes
 from dselect.data.space import Array, MemorySpace
 
 Arrival = Callable[[BaseException | None], None]
@@ -69,7 +70,7 @@ class UnstagedCall:
         pass
 
     def keep(self, result: Any, resource_name: str) -> Any:
-        self.result_bytes = result.nbytes if isinstance(result, Resident) else 0
+        self.result_bytes = kept_bytes(result)
         return result
 
     def hold(self, copy: Copy) -> None:
@@ -100,7 +101,6 @@ class StagedCall(UnstagedCall):
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None
     ) -> None:
         self._lent: list[Array] = []
-        """The caller's own arrays, which may change once the call has ended."""
         super().__init__(name, args, kwargs, on_move)
         self._arrays = {each.copies: None for each in self._residents.values()}
         self._nbytes = sum(array.nbytes for array in self._arrays)
@@ -133,10 +133,8 @@ class StagedCall(UnstagedCall):
 
     def bring(self, memory: Memory | None, resource: Any, then: Arrival, *, can_wait: bool = True) -> bool:
         reservation = self._new_reservation(memory)
-        reservation.can_wait, reservation.then = (
-            can_wait,
-            partial(self._arrived, reservation, memory, resource, then),
-        )
+        reservation.can_wait = can_wait
+        reservation.then = partial(self._arrived, reservation, memory, resource, then)
         earlier, self._reservation = self._reservation, reservation
         if not mover.reserve(reservation, earlier):
             return False
@@ -152,29 +150,17 @@ class StagedCall(UnstagedCall):
             raise error
 
     def keep(self, result: Any, resource_name: str) -> Any:
-        origin = f"task {self.name!r} on {resource_name!r}"
-        items = result if isinstance(result, tuple) else (result,)
-        # An argument that is handed back, or an array that is returned twice, must not be counted twice.
-        given = zip(
-            (*self.args, *self.kwargs.values()),
-            (*self._given_args, *self._given_kwargs.values()),
-            strict=True,
-        )
-        kept = {id(value): argument for value, argument in given if isinstance(argument, Resident)}
-        for item in items:
-            if id(item) not in kept:
-                kept[id(item)] = self._kept(item, origin)
-        results = [kept[id(item)] for item in items]
-        self.result_bytes = sum(each.nbytes for each in results if isinstance(each, Resident))
-        if self._memory is not None:
-            if len(self._memory.last_sizes) >= MOST_REMEMBERED_TASKS:
-                self._memory.last_sizes.clear()
-            self._memory.last_sizes[self.name] = self._largest_bytes, self.result_bytes
-        if not isinstance(result, tuple):
-            return results[0]
-        if all(new is old for new, old in zip(results, items, strict=True)):
-            return result
-        return getattr(type(result), "_make", tuple)(results)
+        given = (*self._given_args, *self._given_kwargs.values())
+        pairs = zip((*self.args, *self.kwargs.values()), given, strict=True)
+        residents = {id(value): argument for value, argument in pairs if isinstance(argument, Resident)}
+        memory, origin = self._memory, f"task {self.name!r} on {resource_name!r}"
+        result = Keeper(None if memory is None else memory.space, origin, self._lent, residents).keep(result)
+        self.result_bytes = kept_bytes(result)
+        if memory is not None:
+            if len(memory.last_sizes) >= MOST_REMEMBERED_TASKS:
+                memory.last_sizes.clear()
+            memory.last_sizes[self.name] = self._largest_bytes, self.result_bytes
+        return result
 
     def release(self) -> None:
         reservation, self._reservation = self._reservation, None
@@ -194,7 +180,7 @@ class StagedCall(UnstagedCall):
             space.wait_for(value)
             found = Resident.adopt(space, value)
         elif isinstance(value, np.ndarray):
-            if _is_masked(value):
+            if is_masked(value):
                 raise TypeError(
                     f"staged task {self.name!r} was given a masked array: pass its data and its mask"
                 )
@@ -213,9 +199,8 @@ class StagedCall(UnstagedCall):
         memory = _own(memory)
         spare_bytes = 0
         if memory is not None and memory.space.capacity_bytes is not None:
-            spare_bytes = max(
-                0, int(min(self._expected_result_bytes(memory), memory.capacity_bytes - self._nbytes))
-            )
+            left_bytes = max(memory.capacity_bytes - self._nbytes, 0)
+            spare_bytes = int(min(self._expected_result_bytes(memory), left_bytes))
         return Reservation(memory, self._arrays, spare_bytes, self.on_move)
 
     def _expected_result_bytes(self, memory: Memory) -> int:
@@ -262,31 +247,6 @@ class StagedCall(UnstagedCall):
                 }
         return None
 
-    def _kept(self, item: Any, origin: str) -> Any:
-        if isinstance(item, Resident) or _is_masked(item):
-            return item
-        here = None if self._memory is None else self._memory.space
-        if isinstance(item, np.ndarray) and self._is_lent(item):
-            item = snapshot(item, item.dtype)
-        is_here = (
-            here is not None
-            and hasattr(item, "shape")
-            and not isinstance(item, np.generic)
-            and here.holds(item)
-        )
-        if (space := here if is_here else space_holding(item)) is not None:
-            space.wait_for(item)
-            kept = Resident.adopt(space, item, origin)
-            if kept.host is None or not self._is_lent(kept.host):
-                return kept
-            item = snapshot(kept.host, kept.dtype)
-        elif not isinstance(item, np.ndarray):
-            return item
-        return Resident(Copies(item.shape, item.dtype, mover.sealed(item), origin))
-
-    def _is_lent(self, array: Array) -> bool:
-        return any(np.may_share_memory(array, lent) for lent in self._lent)
-
 
 def _own(memory: Memory | None) -> Memory | None:
     """`memory`, unless it is the host's under another name."""
@@ -310,7 +270,3 @@ def _read_only(array: Array) -> Array:
     view = array.view(np.ndarray)
     view.flags.writeable = False
     return view
-
-
-def _is_masked(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and type(value).__module__.startswith("numpy.ma")
