@@ -86,7 +86,7 @@ def epilogues(queue: Any) -> list[Figure]:
             "fused": partial(gemm.run, queue, a, b, epilogue=epilogue),
         }
         require_close(calls["fused"](), epilogue(a @ b))
-        seconds = interleaved(calls)
+        seconds = interleaved(calls, rounds=8, pause_seconds=0)
         added = 100 * (seconds["fused"] / seconds["plain"] - 1)
         figures.append(
             Figure(f"What {epilogue.__name__} adds to our kernel at {m} x {n} x {k}", added, unit="%")
