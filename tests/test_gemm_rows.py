@@ -17,7 +17,7 @@ from dselect.gemm.split import submit as split
 
 @pytest.fixture(params=["executor", pytest.param("queue", marks=pytest.mark.opencl)])
 def policy(request, monkeypatch):
-    """A queue takes the panels and the row kernel, as a GPU does. The CPU kernel's own pass is tested with it."""
+    """A queue takes the row kernel, as a GPU does. The CPU kernel's own pass has tests of its own."""
     monkeypatch.setattr(cpu_rows, "multiply", lambda queue, product: None)
     with ThreadPoolExecutor(1) as executor:
         resource = executor if request.param == "executor" else request.getfixturevalue("queue")

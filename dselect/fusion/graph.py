@@ -118,12 +118,15 @@ def cast(dtype: np.dtype[Any], node: Node) -> Node:
 
 
 @memoised
-def reduction(name: str, keepdims: bool, node: Node) -> Node:
+def reduction(name: str, axis: Any, keepdims: bool, node: Node) -> Node:
+    last = len(node.shape) - 1
+    if axis not in (-1, last, (-1,), (last,)) and not (axis is None and last == 0):
+        raise NotFusable(f"it takes a {name} other than along the last axis")
     if node.columns is None:
         raise NotFusable(f"it takes the {name} of a reduction")
     if REDUCTIONS[name].rounds and node.dtype.char not in "efd":  # NumPy would not add up in float32
         raise NotFusable(f"it takes the {name} of {node.dtype} values (cast them to float32 first)")
-    return with_last_axis(keepdims, Node(name, (node,), node.dtype, (*node.rows_shape, 1)))
+    return with_last_axis(bool(keepdims), Node(name, (node,), node.dtype, (*node.rows_shape, 1)))
 
 
 @memoised

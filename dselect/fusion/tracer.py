@@ -59,13 +59,21 @@ def trace(
     return bind(root, captured, lost_axes)
 
 
-def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
-    """A binary operator and its reflection. The mixin's take twice as long, by way of NumPy's dispatch."""
-    settings = (ufunc,)
-    return (
-        lambda self, other: self._record(graph.call, settings, self, other),
-        lambda self, other: self._record(graph.call, settings, other, self),
-    )
+def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
+    """Most steps are these. The mixin's own, by way of NumPy's dispatch, take twice as long."""
+
+    def record(self: Tracer, other: Any) -> Tracer:
+        recording = self._recording
+        is_traced = type(other) is Tracer and other._recording is recording
+        node = other._node if is_traced else recording.capture(other)
+        try:
+            if is_reflected:
+                return Tracer(recording, graph.call(ufunc, node, self._node))
+            return Tracer(recording, graph.call(ufunc, self._node, node))
+        except NotFusable as reason:
+            recording.refuse(str(reason))
+
+    return record
 
 
 class Tracer(NDArrayOperatorsMixin):
@@ -83,12 +91,8 @@ class Tracer(NDArrayOperatorsMixin):
         recording = self._recording
         nodes = []
         for operand in operands:
-            if type(operand) is not Tracer:
-                nodes.append(recording.capture(operand))
-            elif operand._recording is recording:
-                nodes.append(operand._node)
-            else:
-                recording.refuse("it uses a value kept from an earlier call")
+            is_traced = type(operand) is Tracer and operand._recording is recording
+            nodes.append(operand._node if is_traced else recording.capture(operand))
         try:
             return Tracer(recording, rule(*settings, *nodes))
         except NotFusable as reason:
@@ -139,13 +143,10 @@ class Tracer(NDArrayOperatorsMixin):
     # ---- NumPy's protocols ----
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tracer:
-        is_first = inputs[0] is self
-        if method == "reduce" and ufunc in _REDUCING_UFUNCS and is_first:
-            return self._reduce(_REDUCING_UFUNCS[ufunc], **{"axis": 0, **options})
         if method != "__call__":
-            self._recording.refuse(f"it uses {ufunc.__name__}.{method}, which kernels lack")
-        if ufunc is np.power and is_first:
-            result = self._power(np.power, inputs[1])
+            return self._ufunc_method(ufunc, method, options)
+        if ufunc is np.power and inputs[0] is self:
+            result: Tracer = self._power(np.power, inputs[1])
         else:
             result = self._record(graph.call, (ufunc,), *inputs)
         if not options:
@@ -153,6 +154,14 @@ class Tracer(NDArrayOperatorsMixin):
         out = options.pop("out", [None])[0]
         self._refuse_options(ufunc.__name__, options)
         return self._deliver(result, out)
+
+    def _ufunc_method(self, ufunc: np.ufunc, method: str, options: dict[str, Any]) -> Tracer:
+        if method != "reduce" or ufunc not in _REDUCING_UFUNCS:
+            self._recording.refuse(f"it uses {ufunc.__name__}.{method}, which kernels lack")
+        name = _REDUCING_UFUNCS[ufunc]
+        settings = options.pop("axis", 0), options.pop("keepdims", False), options.pop("dtype", None)
+        self._refuse_options(name, options)  # so no stand-in but `self` was among the arguments
+        return self._reduce(name, *settings, None)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.where and len(args) == 3:
@@ -163,10 +172,10 @@ class Tracer(NDArrayOperatorsMixin):
 
     # ---- Elementwise ----
 
-    __add__, __radd__ = _operators(np.add)
-    __sub__, __rsub__ = _operators(np.subtract)
-    __mul__, __rmul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__ = _operators(np.divide)
+    __add__, __radd__ = _operator(np.add), _operator(np.add, is_reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, is_reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, is_reflected=True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, is_reflected=True)
 
     def __pow__(self, exponent: Any, /) -> Tracer:
         return self._power(operator.pow, exponent)
@@ -231,20 +240,20 @@ class Tracer(NDArrayOperatorsMixin):
     # ---- Reductions, each made of the steps that NumPy takes, so that it rounds and overflows alike ----
 
     def sum(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("sum", axis, keepdims, dtype, out=out)
+        return self._reduce("sum", axis, keepdims, dtype, out)
 
     def mean(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
-        if dtype is None and self.dtype == np.float16:
+        if dtype is None and self._node.dtype.char == "e":
             return self.mean(axis, np.float32, out, keepdims).astype(np.float16)
         if dtype is not None and np.dtype(dtype) == np.float16:
             return self.sum(axis, dtype, out, keepdims)._divided_by(self.shape[-1])
-        return self._reduce("mean", axis, keepdims, dtype, out=out)
+        return self._reduce("mean", axis, keepdims, dtype, out)
 
     def max(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("max", axis, keepdims, out=out)
+        return self._reduce("max", axis, keepdims, None, out)
 
     def min(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tracer:
-        return self._reduce("min", axis, keepdims, out=out)
+        return self._reduce("min", axis, keepdims, None, out)
 
     def var(
         self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
@@ -263,15 +272,13 @@ class Tracer(NDArrayOperatorsMixin):
             self._recording.refuse("it takes a norm other than the Euclidean")
         return self._record(graph.call, (np.sqrt,), (self * self).sum(axis, keepdims=keepdims))
 
-    def _reduce(self, name: str, axis: Any, keepdims: bool = False, dtype: Any = None, **rest: Any) -> Tracer:
-        self._refuse_options(name, rest)
-        last = len(self._node.shape) - 1
-        if axis not in (-1, last, (-1,), (last,)) and not (axis is None and last == 0):
-            self._recording.refuse(f"it takes a {name} other than along the last axis")
+    def _reduce(self, name: str, axis: Any, keepdims: bool, dtype: Any, out: Any) -> Tracer:
+        if out is not None:
+            self._recording.refuse(f"it passes out to {name}")
         if not self._recording.has_columns:
             self._recording.refuse(f"it takes a {name} across the rows of a product with a vector")
         terms = self if dtype is None else self.astype(dtype, copy=False)
-        return self._record(graph.reduction, (name, bool(keepdims)), terms)
+        return self._record(graph.reduction, (name, axis, keepdims), terms)
 
     def _divided_by(self, count: float) -> Tracer:
         wide = self.astype(accumulator(self.dtype), copy=False)  # float16 cannot hold a count
