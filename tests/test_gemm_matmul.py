@@ -171,6 +171,13 @@ def test_a_plain_product_is_tried_in_the_kernel_only_once_it_has_run_for_long(la
     assert len(launches) == 1
 
 
+def test_a_plain_product_among_fused_ones_soon_joins_them_in_the_kernel(launches, sixteenths):
+    for _ in range(8):
+        matmul(TALL, TALL.T, epilogue=abs)
+        matmul(LARGE, LARGE)
+    assert len(launches) > 8
+
+
 def test_a_config_goes_to_the_kernel_however_small_the_product(launches, queue):
     a = np.ones((8, 8), "f4")
     assert matmul(a, a, config=get_best_config(GemmDesc(8, 8, 8, "float32", queue.device)))[0, 0] == 8

@@ -24,15 +24,17 @@ from dselect.policies.earliest_finish import EarliestFinishPolicy
 if TYPE_CHECKING:
     import pyopencl as cl
 
-# The seconds that a class of calls must have taken before each way is tried. A build may take a second,
-# which a call that is made once should not wait for, and which BLAS's own job takes long to earn back.
+# The seconds that a class of calls must have taken before each way is considered. A build may take a
+# second, which a call that is made once should not wait for.
 FIRST_TURNS = {
-    Prospect.EVEN: {Way.NUMPY: 0.0, Way.POLICY: 0.001, Way.KERNEL: 30.0},
+    Prospect.EVEN: {Way.NUMPY: 0.0, Way.POLICY: 0.001, Way.KERNEL: 0.25},
     Prospect.LIKELY: {Way.NUMPY: 0.0, Way.KERNEL: 0.001, Way.POLICY: 0.001},
     Prospect.CERTAIN: {Way.KERNEL: 0.0, Way.POLICY: 0.0, Way.NUMPY: 2.0},
 }
-# Discovery takes half a second, so BLAS's own jobs ask for it only once calls have taken this long in all.
-BEFORE_DISCOVERY_SECONDS = 5.0
+# BLAS's own jobs are slow to earn back discovery's half a second, and slower still a kernel's build.
+BEFORE_DISCOVERY_SECONDS = 5.0  # Of all calls.
+BEFORE_BUILD_SECONDS = 30.0  # Of one class.
+LAUNCH_SECONDS = 100e-6  # About the least that a call takes in a kernel, however small.
 MOST_CLASSES = 4096
 
 _log = logging.getLogger("dselect")
@@ -144,14 +146,24 @@ _WAYS = {Way.NUMPY: _run_in_numpy, Way.KERNEL: _run_in_kernel, Way.POLICY: _run_
 def _is_offered(operation: Operation[CallT], call: CallT, prospect: Prospect, turns: Turns, way: Way) -> bool:
     if way is Way.NUMPY:
         return True
-    if prospect is Prospect.EVEN and _schedule.now < BEFORE_DISCOVERY_SECONDS:
+    if not _is_worth_trying(call.cost, prospect, turns, way):
         return False
-    if call.cost < SMALL_COST:  # No reason to start a driver, or to leave the processor.
-        is_worth_it = way is Way.KERNEL and turns.may_gain_from_kernel(call.cost)
-        return is_worth_it and _devices is not None and _devices.has_host_kernel(operation, call)
-    if (devices := _discovered()) is None:
+    devices = _devices if call.cost < SMALL_COST else _discovered()
+    if devices is None:
         return False
     return devices.has_other_processor if way is Way.POLICY else devices.has_host_kernel(operation, call)
+
+
+def _is_worth_trying(cost: int, prospect: Prospect, turns: Turns, way: Way) -> bool:
+    if way is Way.KERNEL and turns.is_beside_kernels():
+        return True
+    if cost < SMALL_COST:
+        return way is Way.KERNEL and turns.pace(Way.NUMPY) * cost > LAUNCH_SECONDS
+    if prospect is not Prospect.EVEN:
+        return True
+    if way is Way.KERNEL:
+        return turns.spent_seconds >= BEFORE_BUILD_SECONDS
+    return _schedule.now >= BEFORE_DISCOVERY_SECONDS
 
 
 def _discovered() -> Devices | None:

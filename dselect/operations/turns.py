@@ -21,7 +21,6 @@ LONG_TURN_SECONDS = 1.0
 # A slower way gets another turn after this many times what its last one took, doubling up to the most.
 LEAST_PATIENCE, MOST_PATIENCE = 8, 256
 WORTH_SWITCHING = 0.95
-LAUNCH_SECONDS = 100e-6  # About the least that a call takes in a kernel, however small.
 # Of a kernel's time, while OpenBLAS spins: that of one more busy thread on two cores.
 CROWDING_LOSS = 1 / 3
 
@@ -55,10 +54,10 @@ class Turns:
 
     def __init__(self, schedule: Schedule, first_turns: Mapping[Way, float]) -> None:
         self.way: Way | None = None  # None between turns.
+        self.spent_seconds = 0.0  # Before this turn.
         self._schedule = schedule
         self._standings = {way: _Standing(seconds) for way, seconds in first_turns.items()}
         self._favourite: Way | None = None
-        self._spent_seconds = 0.0  # Before this turn.
         self._load = 0.0  # Cost per second of all classes' time, in the last turn.
 
         self._paces: list[float] = []
@@ -75,7 +74,7 @@ class Turns:
         self._most_seconds = LONG_TURN_SECONDS
         if way is (fastest or Way.NUMPY):  # It is not on trial, so it stops as soon as another is due.
             due_seconds = min(each.due_seconds for rival, each in self._standings.items() if rival is not way)
-            self._most_seconds = min(due_seconds - self._spent_seconds, LONG_TURN_SECONDS)
+            self._most_seconds = min(due_seconds - self.spent_seconds, LONG_TURN_SECONDS)
         self._paces, self._seconds, self._cost, self._started_at = [], 0.0, 0.0, self._schedule.now
         self.way = way
         return way
@@ -85,7 +84,7 @@ class Turns:
             return
         paces = self._paces
         paces.append(seconds / cost)
-        if len(paces) == 1 and way is not Way.NUMPY and self._standings[way].pace == math.inf:
+        if len(paces) == 1 and way is not Way.NUMPY and self.pace(way) == math.inf:
             return  # It may have waited for a build.
         self._seconds += seconds
         self._cost += cost
@@ -98,14 +97,17 @@ class Turns:
         self._standings[way].last_pace = math.inf
         self._end(way, math.inf)
 
-    def may_gain_from_kernel(self, cost: int) -> bool:
-        """Whether NumPy takes longer over such a call than a launch does, or slows the kernels around it."""
-        is_slow = self._standings[Way.NUMPY].pace * cost > LAUNCH_SECONDS
-        return is_slow or any(other.way is Way.KERNEL for other in self._neighbours())
+    def pace(self, way: Way) -> float:
+        """Infinite until that way has had a turn."""
+        return self._standings[way].pace
+
+    def is_beside_kernels(self) -> bool:
+        """Whether other classes run in the host's kernel in between, which NumPy's threads would slow."""
+        return any(other.way is Way.KERNEL for other in self._neighbours())
 
     def _end(self, way: Way, pace: float) -> None:
         self.way = None
-        self._spent_seconds += self._seconds
+        self.spent_seconds += self._seconds
         if elapsed_seconds := self._schedule.now - self._started_at:
             self._load = self._cost / elapsed_seconds
         if way is not Way.NUMPY and self._favourite is None:  # A trial takes as long as this turn, at least.
@@ -117,11 +119,11 @@ class Turns:
             standing.patience = LEAST_PATIENCE
         slowdown = pace / min(each.pace for each in self._standings.values()) if 0 < pace < math.inf else 1
         wait_seconds = standing.patience * slowdown * max(self._seconds, TURN_SECONDS)
-        standing.due_seconds = self._spent_seconds + wait_seconds
+        standing.due_seconds = self.spent_seconds + wait_seconds
         standing.patience = min(2 * standing.patience, MOST_PATIENCE)
 
     def _is_due(self, way: Way, is_offered: Callable[[Way], bool]) -> bool:
-        standing, spent_seconds = self._standings[way], self._spent_seconds
+        standing, spent_seconds = self._standings[way], self.spent_seconds
         if standing.due_seconds > spent_seconds:
             return False
         if not is_offered(way):
@@ -155,5 +157,5 @@ class Turns:
 
     def _share(self, way: Way) -> float:
         """Of all classes' time, what this one would take that way."""
-        pace = self._standings[way].pace
+        pace = self.pace(way)
         return self._load * pace if pace < math.inf else math.inf
