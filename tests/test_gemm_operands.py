@@ -64,6 +64,12 @@ def test_a_pyopencl_array_gives_the_product_of_its_values_now(queue):
         np.testing.assert_array_equal(gemm.run(queue, a, array.T, beta=1, c=array), scale * (a @ a.T + a))
 
 
+def test_pyopencl_arrays_in_a_list_or_as_a_mask_count_too(queue):
+    a, mask = integers(4, 4), np.eye(2, dtype=bool)
+    result = matmul([to_device(queue, a)] * 2, a, out_mask=to_device(queue, mask), mask_block=2)
+    np.testing.assert_array_equal(result, matmul([a] * 2, a, out_mask=mask, mask_block=2), strict=True)
+
+
 @pytest.mark.parametrize("kernel", ["this device's", "generic"])
 def test_a_chain_of_kept_results_comes_back_only_at_its_end(discrete, downloads, kernel):
     x, w, bias = integers(40, 24), integers(24, 24, seed=1), integers(24, seed=2)

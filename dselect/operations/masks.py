@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dselect.fusion.views import Array, broadcasts_to
 from dselect.opencl.integers import ceil_div
+from dselect.operations.operands import adopted
 
 Mask = NDArray[np.bool_]
 
@@ -18,7 +19,7 @@ LIVE_STEPS_PER_DOUBLING = 4
 
 
 def as_mask(name: str, value: Any) -> Mask:
-    mask = np.asarray(value)
+    mask = np.asarray(adopted(value))
     if mask.dtype != bool:
         raise TypeError(f"{name} has dtype {mask.dtype}; pass a boolean array with one entry per block")
     return mask

@@ -52,7 +52,25 @@ def as_operand(name: str, value: Any) -> Operand:
             f"{name} is a SciPy {type(value).__name__}, and only dense arrays are multiplied; pass "
             f"{name}.toarray(), with a block mask (a_mask= or out_mask=) to skip its empty blocks"
         )
-    return np.asarray(value)
+    return np.asarray(_all_adopted(value) if _starts_with_device_array(value) else value)
+
+
+def adopted(value: Any) -> Any:
+    """A device's own array as a resident, and anything else as it is."""
+    is_array = type(value) is not np.ndarray and hasattr(value, "shape") and not isinstance(value, Resident)
+    is_adopted = is_array and not getattr(value, "requires_grad", False) and is_device_array(host_view(value))
+    return resident(value) if is_adopted else value
+
+
+def _starts_with_device_array(value: Any) -> bool:
+    """NumPy would take a list of them apart, element by element, into an array of objects."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return is_device_array(value)
+
+
+def _all_adopted(value: Any) -> Any:
+    return [_all_adopted(each) for each in value] if isinstance(value, list | tuple) else adopted(value)
 
 
 def on_host(operand: Operand) -> Array:

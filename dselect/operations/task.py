@@ -15,7 +15,7 @@ from dselect.core.policy import PolicyBase
 from dselect.core.task import Task, missing_implementation
 from dselect.operations.dtypes import KERNEL_CHARS
 from dselect.operations.functions import Function
-from dselect.operations.operands import Operand
+from dselect.operations.operands import Operand, adopted
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -119,6 +119,12 @@ class Operation(Task, ABC, Generic[CallT]):
         if call.dtype.char not in KERNEL_CHARS:
             return f"has no kernel for {call.dtype} (only float16, bfloat16, float32 and float64)"
         return space_of(device).array_refusal(call.dtype, 0)
+
+    def prepare_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Policies see where a resident lies, and any back end can move one."""
+        return tuple(map(adopted, args)), {name: adopted(value) for name, value in kwargs.items()}
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         is_own = kind == "torch" and self.implementations[kind] is self._own_torch
