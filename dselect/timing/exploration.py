@@ -24,6 +24,8 @@ _COMMON_SIZE_RUNS = 3
 # Even a device that is twenty times slower ends such a call before a person notices.
 _HARMLESS_SECONDS = 0.005
 
+CALIBRATION = "it has yet to be timed, and this call is small enough to find out with"
+
 Affordable = Callable[[Forecast, Forecast], bool]
 
 

@@ -48,8 +48,6 @@ class Estimator:
     def __init__(self, model: Model) -> None:
         self.version = 0
         self.surprises = 0  # Grows when estimates may have changed enough to change ranks.
-        # By resource, once it has searched the ready tasks: the least of run time over machine time.
-        self.best_ratios: dict[Candidate, float] = {}
         self._model = model
         self._pool = Pool()
         self._estimates: dict[tuple[Case, Sequence[Candidate]], Estimate] = {}
@@ -64,9 +62,6 @@ class Estimator:
                 self._estimates.clear()
                 self._latest.clear()
             estimate = self._estimates[decision.case, eligible] = self._make(decision, request, eligible)
-            for candidate, ratio in self.best_ratios.items():
-                seconds = estimate.seconds.get(candidate, math.inf)
-                self.best_ratios[candidate] = min(ratio, seconds / estimate.machine_seconds)
             if estimate.is_known:
                 self._latest[request.family] = estimate
         if estimate.is_known or request.is_ready:
@@ -84,7 +79,6 @@ class Estimator:
             self._stale_at = self._timings + gap
             self._pool.note_timed(decision.family, decision.case)
             self._estimates.clear()
-            self.best_ratios.clear()
             self.version += 1
             self.surprises += has_changed or gap < _STALE_TIMINGS
 

@@ -1,11 +1,15 @@
 """The enqueued tasks that have no place yet, with their ranks kept up to date at a flat cost per task."""
 
-from collections.abc import Sequence
+import heapq
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.estimates import Estimate, Estimator
+from dselect.policies.planning.prices import HEAVIEST_KINDS, log_prices
 from dselect.policies.planning.ranking import Rank, rank
 from dselect.policies.planning.schedule import workers
 from dselect.timing.model import Model
@@ -23,11 +27,23 @@ class Node:
     request: Request
     rank: Rank | None
     estimate: Estimate
+    prices: Mapping[Candidate, float]
+    least_cost: float = 0.0  # At those prices.
     times_passed: int = 0  # By a resource that took a later task, which suited it better.
 
     @property
     def tail_seconds(self) -> float:
         return self.rank.tail_seconds if self.rank else 0.0
+
+    @property
+    def path_seconds(self) -> float:
+        return self.tail_seconds + self.estimate.best_seconds
+
+    def excess(self, candidate: Candidate, seconds: float) -> float:
+        """The cost of that much time there, over the task's cost where it is cheapest."""
+        if not self.least_cost:
+            self.least_cost = min([self.prices[c] * run for c, run in self.estimate.seconds.items()])
+        return self.prices[candidate] * seconds / self.least_cost
 
 
 class Pending:
@@ -38,6 +54,7 @@ class Pending:
         self._candidates = tuple(candidates)
         self._ranks: dict[Request, Rank] = {}
         self._nodes: dict[Request, Node] = {}
+        self._prices = dict.fromkeys(candidates, 1.0)
         self._credit = self._ranked_count = 0
         self._ranked_surprises = -1
         self._ranked_seconds = self._placed_seconds = 0.0
@@ -63,12 +80,13 @@ class Pending:
     def node(self, request: Request) -> Node:
         node = self._nodes.get(request)
         if node is None:
-            node = self._nodes[request] = Node(request, self._ranks.get(request), self._estimate(request))
+            node = Node(request, self._ranks.get(request), self._estimate(request), self._prices)
+            self._nodes[request] = node
         elif node.estimate.version != self._estimator.version:
-            node.estimate = self._estimate(request)
+            node.estimate, node.least_cost = self._estimate(request), 0.0
         return node
 
-    def work_seconds(self, graph: Graph, usual_seconds: float) -> float:
+    def work_seconds(self, graph: Graph, usual_seconds: float = 0.0) -> float:
         """How long all of it will take, at `usual_seconds` a task if none has been ranked."""
         if self._ranked_count:
             usual_seconds = self._ranked_seconds / self._ranked_count
@@ -80,7 +98,7 @@ class Pending:
             return node.rank.due_seconds - self._placed_seconds
         if self.is_urgent(node.rank or node.request) or (node.rank is None and node.request.dependents):
             return 0.0
-        return self.work_seconds(graph, 0.0)
+        return self.work_seconds(graph)
 
     def is_urgent(self, task: Rank | Request) -> bool:
         return task.priority > self._lowest_priority
@@ -94,14 +112,25 @@ class Pending:
             return
         if not is_growing:
             self._credit = max(self._credit - count, 0)
-        self._ranks = ranks = rank(graph.unplaced(), self._estimate, sum(map(workers, self._candidates)))
+        estimates = {request: self._estimate(request) for request in graph.unplaced()}
+        self._ranks = ranks = rank(estimates, sum(map(workers, self._candidates)))
+        self._reprice(Counter(estimates.values()))
         for position, request in enumerate(ranks):
             graph.set_rank(request, count - position)
         for request, node in self._nodes.items():
-            node.rank = ranks.get(request)
+            node.rank, node.least_cost = ranks.get(request), 0.0
         self._ranked_count, self._ranked_surprises = count, self._estimator.surprises
         self._ranked_seconds, self._placed_seconds = sum([each.work_seconds for each in ranks.values()]), 0.0
         self._lowest_priority = min([each.priority for each in ranks.values()])
+
+    def _reprice(self, counts: Counter[Estimate]) -> None:
+        heaviest = heapq.nlargest(
+            HEAVIEST_KINDS, counts, key=lambda each: counts[each] * each.machine_seconds
+        )
+        candidates = self._candidates
+        times = [[counts[each] * each.seconds.get(c, math.inf) for c in candidates] for each in heaviest]
+        prices = log_prices(times, list(map(workers, candidates)))
+        self._prices.update(zip(candidates, map(math.exp, prices), strict=True))
 
     def _estimate(self, request: Request) -> Estimate:
         if request.is_ready:

@@ -9,7 +9,7 @@ from dselect.policies.planning.affinity import Affinity
 from dselect.policies.planning.backlog import Booking
 from dselect.policies.planning.schedule import BLIND_WAIT_SECONDS, SWITCH_SECONDS, Schedule
 from dselect.timing.decision import Decision
-from dselect.timing.exploration import Explorer
+from dselect.timing.exploration import CALIBRATION, Explorer
 from dselect.timing.forecast import Forecast
 from dselect.timing.profile import Basis
 
@@ -103,7 +103,7 @@ class Placer:
         wanting = [each for each in untimed if self._wants_a_run(each, is_any_free)]
         if not wanting or not self._explorer.is_small(decision):
             return None
-        decision.reason = "it has yet to be timed, and this call is small enough to find out with"
+        decision.reason = CALIBRATION
         return min(wanting, key=_by_load)
 
     def _wants_a_run(self, untimed: Forecast, is_any_free: bool) -> bool:

@@ -1,43 +1,37 @@
 """Places enqueued tasks as late as it can, so that each choice is made with all that is known by then."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from operator import attrgetter
 
 from dselect.core.graph import Graph
-from dselect.core.selection import Candidate, Request
+from dselect.core.selection import WAITING, Candidate, Request
 from dselect.policies.planning.backlog import Booking
+from dselect.policies.planning.costs import Costs
 from dselect.policies.planning.estimates import Estimator
-from dselect.policies.planning.layout import MOST_LAID_OUT, SOONEST, WINDOW, Choice, Layout
+from dselect.policies.planning.layout import CHOICE, MOST_LAID_OUT, SOONEST, Choice, Layout
 from dselect.policies.planning.pending import Pending
 from dselect.policies.planning.schedule import BLIND_WAIT_SECONDS, Schedule
 from dselect.policies.planning.timeline import Timeline
+from dselect.policies.planning.trials import Trials
+from dselect.policies.planning.window import Window
 from dselect.timing.decision import Decision
-from dselect.timing.exploration import LIKELY_REGRET, Explorer
+from dselect.timing.exploration import Explorer
 from dselect.timing.forecast import Forecast
 from dselect.timing.model import MAX_TASKS, Model
-from dselect.timing.profile import Basis
-
-# A trial in a graph may hold up all that follows, so together they may cost this share of the work.
-TRIAL_BUDGET = 0.01
-# No idle resource times a variant in passing, so one such trial may cost this share.
-VARIANT_BUDGET = 0.1
 
 
 class Planner:
     def __init__(
         self, candidates: Sequence[Candidate], model: Model, schedule: Schedule, explorer: Explorer
     ) -> None:
-        self._candidates, self._model, self._schedule, self._explorer = candidates, model, schedule, explorer
+        self._candidates, self._model, self._schedule = candidates, model, schedule
+        self._trials = Trials(explorer)
         self._estimator = Estimator(model)
         self._pending = Pending(model, self._estimator, candidates)
-        self._tails: dict[
-            Request, float
-        ] = {}  # The enqueued tasks in flight, and the paths that follow them.
+        self._tails: dict[Request, float] = {}  # The path that follows each planned task in flight.
         self._graph_tasks: set[Hashable] = set()  # Those that have had an input or a dependent.
         self._newest = 0  # The `order` of the latest arrival.
         self._graph: Graph | None = None  # While a task is on offer.
         self._choice: Choice | None = None  # For that task, unless it is the only one to decide on.
-        self._trial_seconds = 0.0  # Earned and not spent.
 
     def take_changes(self, graph: Graph) -> bool | None:
         """Whether tasks have arrived. None if they have, and no plan could be any different for it."""
@@ -48,7 +42,7 @@ class Planner:
             if request.order > self._newest:
                 self._newest, is_growing = request.order, True
                 self._pending.add(request, graph)
-                is_news = is_news or (request.is_ready and self._is_news(request, graph))
+                is_news = is_news or (request.state is not WAITING and self._is_news(request, graph))
             else:
                 is_news = True
         return None if is_growing and not is_news else is_growing
@@ -103,51 +97,15 @@ class Planner:
                 and each.candidate not in blocked
                 and (each.seconds >= best.seconds or not each.is_timed)
             ]
-        planned_seconds = estimate.seconds[best.candidate] + best.transfer_seconds
         work_seconds = self._pending.work_seconds(self._graph, estimate.machine_seconds)
-        budget_seconds = self._trial_seconds + TRIAL_BUDGET * work_seconds
-
-        def regret(rival: Forecast) -> float:
-            if rival.keeps_failing:
-                return 0.0
-            if rival.is_timed:
-                return rival.seconds - best.seconds
-            seconds = estimate.seconds[rival.candidate]
-            if rival.basis is Basis.FIRST_RUN:  # Which may have included a build.
-                seconds = min(seconds, (1 + LIKELY_REGRET) * planned_seconds)
-            return seconds + rival.transfer_seconds - planned_seconds
-
-        def can_afford(rival: Forecast, best: Forecast) -> bool:
-            is_variant = rival.candidate is best.candidate
-            if is_variant and regret(rival) <= VARIANT_BUDGET * (
-                decision.family.spent_seconds + work_seconds
-            ):
-                return True
-            return regret(rival) <= budget_seconds
-
-        chosen = best
-        untimed = [
-            each
-            for each in rivals
-            if not (each.is_timed or each.keeps_failing or each.profile.in_flight)
-            and each.profile.needs_calibration
-            and (each.candidate is best.candidate or (best.is_timed and can_afford(each, best)))
-        ]
-        if untimed and self._explorer.is_small(decision):
-            chosen = min(untimed, key=attrgetter("profile.tries"))
-            if chosen is not best:
-                decision.reason = "it has yet to be timed, and this call is small enough to find out with"
-        elif best.is_timed:
-            chosen = self._explorer.pick_trial(decision, best, rivals, can_afford) or best
-        if chosen.candidate is not best.candidate:
-            self._trial_seconds -= max(regret(chosen), 0.0)
-        self._trial_seconds += TRIAL_BUDGET * estimate.machine_seconds
+        chosen = self._trials.pick(decision, request, best, rivals, estimate, work_seconds)
         decision.planned_seconds = estimate.seconds.get(chosen.candidate, 0.0) + chosen.transfer_seconds
         return chosen
 
     def note_placed(self, booking: Booking) -> None:
         rank = self._pending.remove(booking.request)
-        self._tails[booking.request] = rank.tail_seconds if rank else 0.0
+        if booking.request.can_wait:
+            self._tails[booking.request] = rank.tail_seconds if rank else 0.0
 
     def note_end(self, request: Request, decision: Decision, forecast: Forecast, has_changed: bool) -> None:
         self._tails.pop(request, None)
@@ -155,7 +113,7 @@ class Planner:
 
     def _is_news(self, request: Request, graph: Graph) -> bool:
         """Behind a long queue of its like, a new task need only be looked at once the arrivals pause."""
-        if len(graph) <= WINDOW or self._pending.is_urgent(request):
+        if not request.is_ready or len(graph) <= CHOICE or self._pending.is_urgent(request):
             return True
         if any(each.in_flight < each.concurrency for each in request.eligible):
             graph.replan_in(0.0)
@@ -166,25 +124,36 @@ class Planner:
         timeline = Timeline(self._candidates, self._schedule, self._tails, first.priority)
         if timeline.is_any_open() or (first.arrays is not None and len(graph) <= MOST_LAID_OUT):
             self._pending.refresh(graph, is_growing=is_growing)
-            layout = Layout(graph, self._pending, timeline, self._estimator, self._model.links)
-            for choice in layout.choices():
-                self._choice = choice
-                yield choice.node.request
-                if booking := self._schedule.bookings.get(choice.node.request):
-                    timeline.note_placed(booking)
-                    if not timeline.is_any_open() and [booking.request] == list(graph.changes()):
-                        return  # A chain has gone on, and all else is as in the plan before.
-                else:
-                    layout.rule_out(choice)
+            yield from self._place(graph, timeline)
         if timeline.idle and next(graph.ready(on=timeline.idle), None) is not None:
             # What it waits for may stall.
             seconds = self._schedule.seconds_until_late(self._candidates)
             graph.replan_in(min(seconds, BLIND_WAIT_SECONDS) if timeline.has_waited_for_probe else seconds)
 
+    def _place(self, graph: Graph, timeline: Timeline) -> Iterator[Request]:
+        on: list[Candidate] | None = None
+        while True:
+            window = Window(graph, self._pending, timeline, on)
+            for choice in Layout(window, timeline, Costs(window, timeline, self._model.links)).choices():
+                self._choice, request = choice, choice.node.request
+                yield request
+                if (booking := self._schedule.bookings.get(request)) is None:
+                    timeline.refused.add((request, choice.candidate))
+                    continue
+                timeline.note_placed(booking)
+                if not timeline.is_any_open() and list(graph.changes()) == [request]:
+                    return  # A chain has gone on, and all else is as in the plan before.
+            # The first tasks may all be for busy resources, with some for the idle ones far behind.
+            first = next(iter(window), None) if timeline.idle else None
+            if first is None or len(first.request.eligible) == len(self._candidates):
+                return
+            served = set(first.request.eligible)
+            on = [each for each in on or timeline.idle if each in timeline.idle and each not in served]
+            if not on:
+                return
+
     def _choose_alone(self, graph: Graph, request: Request) -> Choice:
         node = self._pending.node(request)
         timeline = Timeline(self._candidates, self._schedule, self._tails, request.priority)
-        candidate, _ = Layout(graph, self._pending, timeline, self._estimator, self._model.links).soonest(
-            node
-        )
-        return Choice(node, candidate or node.estimate.fastest, SOONEST)
+        costs = Costs(Window(graph, self._pending, timeline), timeline, self._model.links)
+        return Choice(node, costs.soonest(node)[0] or node.estimate.fastest, SOONEST)

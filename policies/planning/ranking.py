@@ -5,7 +5,7 @@ that and would open all its chains at once, so it goes depth first, until the en
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
 
@@ -30,17 +30,16 @@ class Rank:
     peers: int = 1  # The calls of the same task in the graph.
 
 
-def rank(
-    requests: Sequence[Request], estimate_of: Callable[[Request], Estimate], workers: int
-) -> dict[Request, Rank]:
-    """Ranks in the order to start in. `requests` are in the order of their submission."""
+def rank(estimates: Mapping[Request, Estimate], workers: int) -> dict[Request, Rank]:
+    """Ranks in the order to start in. The tasks are given in the order of their submission."""
+    requests = list(estimates)
     ranks = {request: Rank(request.priority) for request in requests}
     best_paths: dict[Request, float] = {}
     mean_paths: dict[Request, float] = {}  # By harmonic means, which count what slow resources would take.
     dependents = {request: [each for each in request.dependents if each in ranks] for request in requests}
     peers = Counter([request.family for request in requests])
     for request in reversed(requests):
-        own, estimate, mean_tail = ranks[request], estimate_of(request), 0.0
+        own, estimate, mean_tail = ranks[request], estimates[request], 0.0
         for dependent in dependents[request]:
             own.priority = max(own.priority, ranks[dependent].priority)
             own.tail_seconds = max(own.tail_seconds, best_paths[dependent])

@@ -46,7 +46,9 @@ class Schedule:
         self.bookings: dict[Request, Booking] = {}
         self._working: defaultdict[int, dict[Candidate, None]] = defaultdict(dict)  # By processor.
         self.workers = sum(map(workers, candidates))
-        self.has_models = len({candidate.identity for candidate in candidates}) > 1
+        self.by_identity: dict[str, list[Candidate]] = {}
+        for candidate in candidates:
+            self.by_identity.setdefault(candidate.identity, []).append(candidate)
         self.has_siblings = len({candidate.silicon for candidate in candidates}) < len(candidates)
 
     @property

@@ -1,7 +1,7 @@
 """When each resource will next be free, as one plan sees it."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from dselect.core.selection import PLACED, Candidate, Request
 from dselect.policies.planning.backlog import Booking
@@ -22,11 +22,12 @@ class Timeline:
         """`tails` has the path after each enqueued task in flight; `priority` is the first ready task's."""
         self._candidates, self._schedule = candidates, schedule
         self.workers = schedule.workers
-        self.has_models = schedule.has_models
+        self.has_models = len(schedule.by_identity) > 1
         self.waits: dict[Candidate, float] = {}
         self.idle: dict[Candidate, int] = {}  # Workers that are free now, and that the plan has not used.
         self.path_seconds = 0.0  # The longest that leads on from a task in flight.
         self.has_waited_for_probe = False
+        self.refused: set[tuple[Request, Candidate]] = set()  # Choices that could not be carried out.
         self._queue_room: dict[Candidate, int] = {}
         self._least_priority: dict[Candidate, float] = {}  # Where the room is that of a task to overtake.
         self._now = now = schedule.clock.read()
@@ -43,9 +44,7 @@ class Timeline:
                 end = booking.started_at + booking.planned_seconds
                 self.path_seconds = max(self.path_seconds, end - now + tail)
         for candidate in candidates:
-            self.waits[candidate] = wait = (
-                schedule.outlook(candidate, priority)[0] if candidate.in_flight else 0.0
-            )
+            wait = self.waits[candidate] = schedule.outlook(candidate, priority)[0]
             if schedule.has_siblings and (blocked := schedule.wait_for_siblings(candidate)) is not None:
                 self.waits[candidate] += blocked + SWITCH_SECONDS
                 continue
@@ -88,19 +87,19 @@ class Timeline:
 
     def is_probing(self, identity: str | None = None) -> bool:
         """Whether a first timing, from this model or from any, is on its way and still worth waiting for."""
-        for booking in self._schedule.bookings.values():
-            forecast = booking.forecast
-            if forecast.seconds == math.inf and identity in (None, forecast.candidate.identity):
+        for booking in self._running(identity):
+            if booking.forecast.seconds == math.inf:
                 is_fresh = self._now - booking.started_at < BLIND_WAIT_SECONDS
                 self.has_waited_for_probe |= is_fresh
                 return is_fresh
         return False
 
     def is_running(self, family: Hashable, identity: str) -> bool:
-        return any(
-            booking.forecast.candidate.identity == identity and request.family == family
-            for request, booking in self._schedule.bookings.items()
-        )
+        return any(booking.request.family == family for booking in self._running(identity))
+
+    def _running(self, identity: str | None) -> Iterator[Booking]:
+        for candidate in self._candidates if identity is None else self._schedule.by_identity[identity]:
+            yield from self._schedule.backlogs[candidate.index].running
 
 
 def _takes_jobs_ahead(candidate: Candidate) -> bool:

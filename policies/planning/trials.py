@@ -1,0 +1,68 @@
+"""When a planned task should run in another variant or place, in order to learn."""
+
+import math
+from operator import attrgetter
+
+from dselect.core.selection import Request
+from dselect.policies.planning.estimates import Estimate
+from dselect.timing.decision import Decision
+from dselect.timing.exploration import CALIBRATION, LIKELY_REGRET, Explorer
+from dselect.timing.forecast import Forecast
+from dselect.timing.profile import Basis
+
+# A trial in a graph may hold up all that follows, so together they may cost this share of the work.
+TRIAL_BUDGET = 0.01
+# No idle resource times a variant in passing, so one such trial may cost this share.
+VARIANT_BUDGET = 0.1
+
+
+class Trials:
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer = explorer
+        self._saved_seconds = 0.0  # Earned by the tasks so far, and not spent.
+
+    def pick(
+        self,
+        decision: Decision,
+        request: Request,
+        best: Forecast,
+        rivals: list[Forecast],
+        estimate: Estimate,
+        work_seconds: float,
+    ) -> Forecast:
+        """`best`, or one of `rivals`. `work_seconds` is how long all pending tasks will take."""
+        self._saved_seconds += TRIAL_BUDGET * estimate.machine_seconds
+
+        def can_afford(rival: Forecast, best: Forecast) -> bool:
+            if rival.keeps_failing:  # Another failure would take its dependents with it.
+                return not request.dependents
+            budget = self._saved_seconds + TRIAL_BUDGET * work_seconds
+            if rival.candidate is best.candidate:
+                budget = max(budget, VARIANT_BUDGET * (decision.family.spent_seconds + work_seconds))
+            return _regret(rival, best, estimate) <= budget
+
+        untimed = [
+            each
+            for each in rivals
+            if not (each.is_timed or each.keeps_failing or each.profile.in_flight)
+            and each.profile.needs_calibration
+            and (each.candidate is best.candidate or (best.is_timed and can_afford(each, best)))
+        ]
+        chosen = best
+        if untimed and self._explorer.is_small(decision):
+            chosen = min(untimed, key=attrgetter("profile.tries"))
+            decision.reason = decision.reason if chosen is best else CALIBRATION
+        elif best.is_timed:
+            chosen = self._explorer.pick_trial(decision, best, rivals, can_afford) or best
+        if chosen.candidate is not best.candidate and not chosen.keeps_failing:
+            self._saved_seconds -= max(_regret(chosen, best, estimate), 0.0)
+        return chosen
+
+
+def _regret(rival: Forecast, best: Forecast, estimate: Estimate) -> float:
+    if rival.is_timed:
+        return rival.seconds - best.seconds
+    seconds = estimate.seconds.get(rival.candidate, math.inf) + rival.transfer_seconds
+    if rival.basis is Basis.FIRST_RUN:  # Which may have included a build.
+        seconds = min(seconds, (1 + LIKELY_REGRET) * best.seconds)
+    return seconds - best.seconds

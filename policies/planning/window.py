@@ -1,0 +1,59 @@
+"""The first ready tasks, as one plan sees them, and how long each can be put off."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+from dselect.core.graph import Graph
+from dselect.core.selection import Candidate
+from dselect.policies.planning.pending import Node, Pending
+from dselect.policies.planning.timeline import Timeline
+
+# How far down the ready queue a plan may look, besides the tasks that it places.
+DEEPEST_SEARCH = 256
+# No new chain is opened while this many per worker wait to go on.
+OPEN_CHAINS_PER_WORKER = 8
+
+
+class Window:
+    """The queue is read only as far as any search goes. With `on`, it holds only what those can run."""
+
+    def __init__(
+        self, graph: Graph, pending: Pending, timeline: Timeline, on: Collection[Candidate] | None = None
+    ) -> None:
+        self._graph, self._pending = graph, pending
+        self._path_seconds = timeline.path_seconds
+        self._seen: list[Node] = []
+        self._unseen = self._read(on, timeline.workers)
+
+    def __iter__(self) -> Iterator[Node]:
+        """Those that are still ready, in order."""
+        seen = self._seen
+        for position in itertools.count():
+            if position == len(seen) and next(self._unseen, None) is None:
+                return
+            if seen[position].request.is_ready:
+                yield seen[position]
+
+    @property
+    def work_seconds(self) -> float:
+        """How long the machine needs for all that is pending, in the window or not."""
+        return self._pending.work_seconds(self._graph)
+
+    def due_seconds(self, node: Node) -> float:
+        """How long until its result is needed, going by the other work or by the longest path."""
+        due = self._pending.due_seconds(node, self._graph)
+        if node.rank is None or self._pending.is_urgent(node.rank):
+            return due
+        return max(due, self._path_seconds - node.rank.tail_seconds)
+
+    def _read(self, on: Collection[Candidate] | None, workers: int) -> Iterator[Node]:
+        open_chains = 0
+        for request in itertools.islice(self._graph.ready(on), DEEPEST_SEARCH + 2 * workers):
+            if request.waited_for:
+                open_chains += 1
+            elif open_chains >= OPEN_CHAINS_PER_WORKER * workers and request.dependents:
+                continue
+            node = self._pending.node(request)
+            self._path_seconds = max(self._path_seconds, node.path_seconds)
+            self._seen.append(node)
+            yield node
