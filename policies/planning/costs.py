@@ -12,7 +12,7 @@ from dselect.timing.transfers import Links
 
 # A task that has never run, and has no more calls than there are workers, may be this much longer than most.
 RARE_DOUBT = 8.0
-# With this many of its own run times to spare, a task need not wait for a first timing.
+# With other work for this many of its run times, a task need not wait for a first timing.
 SPARE_RUNS = 4.0
 # A move over a link that has not been timed is taken to cost this share of the task.
 UNTIMED_MOVE_SHARE = 0.5
@@ -57,13 +57,13 @@ class Costs:
         return best, best_finish
 
     def is_allowed(self, node: Node, candidate: Candidate) -> bool:
-        """Of a model that nothing is known about, one resource tries first, unless there is time to spare."""
+        """Of a model that nothing is known about, one resource tries first, unless there is work to spare."""
         timeline, estimate = self._timeline, node.estimate
         if timeline.refused and (node.request, candidate) in timeline.refused:
             return False
         if candidate not in estimate.blind or not timeline.has_models:
             return candidate in estimate.seconds
-        has_time = self._window.due_seconds(node) > SPARE_RUNS * estimate.best_seconds
+        has_time = self._window.work_ahead_seconds(node) > SPARE_RUNS * estimate.best_seconds
         return has_time or not timeline.is_probing(candidate.identity)
 
     def rare_doubt(self, node: Node) -> float:

@@ -39,9 +39,13 @@ class Window:
         """How long the machine needs for all that is pending, in the window or not."""
         return self._pending.work_seconds(self._graph)
 
+    def work_ahead_seconds(self, node: Node) -> float:
+        """How long the machine has other things to do, before anything needs this task's result."""
+        return self._pending.due_seconds(node, self._graph)
+
     def due_seconds(self, node: Node) -> float:
         """How long until its result is needed, going by the other work or by the longest path."""
-        due = self._pending.due_seconds(node, self._graph)
+        due = self.work_ahead_seconds(node)
         if node.rank is None or self._pending.is_urgent(node.rank):
             return due
         return max(due, self._path_seconds - node.rank.tail_seconds)
