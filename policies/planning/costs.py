@@ -12,8 +12,12 @@ from dselect.timing.transfers import Links
 
 # A task that has never run, and has no more calls than there are workers, may be this much longer than most.
 RARE_DOUBT = 8.0
-# With other work for this many of its run times, a task need not wait for a first timing.
-SPARE_RUNS = 4.0
+# With other work for this many of its run times, a task need not wait for a model's first timing: of any
+# task, and of this one.
+BLIND_RUNS = 4.0
+UNTRIED_RUNS = 8.0
+# That second wait is only for a model that other tasks have shown to be this much slower.
+SLOWER = 5.0
 # A move over a link that has not been timed is taken to cost this share of the task.
 UNTIMED_MOVE_SHARE = 0.5
 
@@ -57,14 +61,18 @@ class Costs:
         return best, best_finish
 
     def is_allowed(self, node: Node, candidate: Candidate) -> bool:
-        """Of a model that nothing is known about, one resource tries first, unless there is work to spare."""
+        """Of a model that may be far slower, one resource tries first, unless there is work to spare."""
         timeline, estimate = self._timeline, node.estimate
         if timeline.refused and (node.request, candidate) in timeline.refused:
             return False
-        if candidate not in estimate.blind or not timeline.has_models:
+        if candidate not in estimate.untried or not timeline.has_models:
             return candidate in estimate.seconds
-        has_time = self._window.work_ahead_seconds(node) > SPARE_RUNS * estimate.best_seconds
-        return has_time or not timeline.is_probing(candidate.identity)
+        spare_runs = self._window.work_ahead_seconds(node) / estimate.seconds[candidate]
+        if candidate in estimate.blind:
+            return spare_runs > BLIND_RUNS or not timeline.is_probing(candidate.identity)
+        if spare_runs > UNTRIED_RUNS or estimate.seconds[candidate] < SLOWER * estimate.best_seconds:
+            return True
+        return not timeline.is_running(node.request.family, candidate.identity)
 
     def rare_doubt(self, node: Node) -> float:
         is_rare = node.rank is None or node.rank.peers <= self._timeline.workers

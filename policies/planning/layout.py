@@ -21,8 +21,6 @@ CHOICE = 64
 # It passes over the next task only for a gain beyond noise, and if that one can wait this many turns.
 WORTHWHILE = 0.97
 SPARE_TURNS = 3.0
-# With fewer of its run times to spare, one call at a time goes to a model that has never run its task.
-SAFE_RUNS = 8.0
 
 _MOST_PRICED = 8
 _MOST_PASSES = 4 * CHOICE
@@ -172,11 +170,7 @@ class Layout:
         estimate, due = node.estimate, self._window.due_seconds(node)
         run = estimate.seconds[candidate]
         spare = due - run * estimate.doubt_on(candidate) * self._costs.rare_doubt(node)
-        if spare < 0 or not self._costs.is_allowed(node, candidate):
-            return -math.inf
-        is_risky = candidate in estimate.untried and due < SAFE_RUNS * run
-        is_second = is_risky and self._timeline.is_running(node.request.family, candidate.identity)
-        return -math.inf if is_second else spare
+        return spare if spare >= 0 and self._costs.is_allowed(node, candidate) else -math.inf
 
     def _excess(self, node: Node, candidate: Candidate) -> float:
         seconds = node.estimate.seconds[candidate] + self._costs.moves(node, candidate).cost_seconds
