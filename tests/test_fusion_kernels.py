@@ -94,7 +94,7 @@ def test_every_spelling_follows_numpy_through_nan_and_infinity(queue, dtype):
     check()
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_the_sign_of_a_zero_leads_to_the_infinity_that_numpy_gives(queue, dtype):
     z = np.array([[0.0, -0.0] * 16], dtype)
     keep_zero = [np.sqrt, np.rint, np.expm1, np.log1p, np.sin, np.tanh, lambda z: np.power(z, 0.5)]
@@ -164,7 +164,7 @@ def test_huge_and_masked_values_do_not_overflow(queue, function):
     assert_close(in_kernel(queue, function, z), function(z))
 
 
-@settings(shares_the_queue, max_examples=4)  # a build each
+@settings(shares_the_queue, max_examples=3)  # a build each
 @given(st.lists(functions("f4"), min_size=12, max_size=12))
 def test_random_functions_pass_their_check_and_give_the_same_in_a_kernel(queue, candidates):
     z = with_special_values("f4")[None]

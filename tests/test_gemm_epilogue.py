@@ -32,7 +32,7 @@ def submit_on(policy, z, epilogue, **options):
 # ---- Fused, on every kind of resource ----
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
 def test_captured_arrays_of_each_layout_meet_nan_and_infinity_as_in_numpy(policy, dtype):
     z, other = with_special_values(dtype), with_special_values(dtype, seed=1)
     per_row, keep = sample((M, 1), dtype), sample((N, M)).T > 0

@@ -100,10 +100,11 @@ EP_INLINE ep_vector ep_round_to_bfloat16(const ep_vector x)
 #define ep_round_to_float32(x) EP_WIDEN(EP_NARROW(x))
 #define ep_round_to_bool(x) (x)
 
-// pow(x, 0.5), which unlike sqrt is positive at -0 and at minus infinity.
+// pow(x, 0.5), which unlike sqrt is positive at -0 and at minus infinity. The sign is cleared first, as Mesa
+// turns 1 / abs(sqrt(x)) into rsqrt(x).
 EP_INLINE ep_vector ep_power_half(const ep_vector x)
 {
-    return x == -INFINITY ? -x : ep_abs(sqrt(x));
+    return ((x < 0) & (x != -INFINITY)) ? (ep_vector)(NAN) : sqrt(ep_abs(x));
 }
 
 // ---- Exponentials ----
