@@ -135,7 +135,8 @@ def gpus() -> Iterator[Figure]:
     from dselect.fusion import trace
     from dselect.gemm import hardware
 
-    cases = list(itertools.product((1, 4096), (64, 128), map(np.dtype, "efd"), (False, True)))
+    cases = [(4096, 64, "f", False), (1, 128, "e", False), (1, 64, "d", True)]
+    cases += itertools.product([4096], (64, 128), "efd", [True])
     for arch in ARCHITECTURES:
         usages = []
         for queries, depth, dtype, has_score in cases:
@@ -143,7 +144,7 @@ def gpus() -> Iterator[Figure]:
             capped = trace(lambda s, real=real: 30 * np.tanh(s / 30) + np.ones((8, 8), real), (8, 8), real)
             tiles = ranked_tiles(hardware(arch), Sizes(64, queries, depth, depth, real.itemsize, 0))[0]
             score = FusedScore(capped, is_transposed=False) if has_score else NO_SCORE
-            usages.append(compile_for(arch, source(tiles, (dtype,) * 4, score)))
+            usages.append(compile_for(arch, source(tiles, (np.dtype(dtype),) * 4, score)))
         note = f"{min(each.registers for each in usages)}-{max(each.registers for each in usages)} registers"
         spilling = sum(each.spilled_bytes > 0 for each in usages)
         yield Figure(

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
+from dselect.attention.device.source import OWN_ARRAYS, runs_along_keys
 from dselect.attention.heuristic import CpuTiles, GpuTiles, Tiles
 from dselect.attention.problem import Problem
 from dselect.fusion import Fused
@@ -26,6 +27,8 @@ MOST_GROUPS_A_LAUNCH = 1 << 22  # Keeps it under 2^32 threads, which is all that
 HEADER_ROWS = 4  # Of the scratch: a cache line or more for the counter, as cpu_attention.cl has it.
 
 _PROBLEM = struct.Struct("15q10i")
+_BIAS = struct.Struct("3q2i")
+_NO_BIAS = None, bytes(_BIAS.size)
 _NO_MASK = DeviceArray(None, 0, (0, 0))  # type: ignore[arg-type]
 
 
@@ -82,9 +85,10 @@ class Launch:
                     grid = min(self._items_a_launch, self._items - first) * tiles.threads, self._slices
                     session.launch(kernel, grid, (tiles.threads, 1), *common, np.uint32(first), *captured)
                 return
+            bias = _bias(score, placed) if captured else _NO_BIAS
             workers = min(self._workers, threads.limit() or self._workers)
             scratch = take_scratch(self._space, self._scratch_bytes)
-            session.launch(kernel, (workers,), (1,), *common, scratch, self._worker_rows, *captured)
+            session.launch(kernel, (workers,), (1,), *common, scratch, self._worker_rows, *bias, *captured)
         give_back_scratch(self._space, scratch)
 
 
@@ -92,6 +96,15 @@ def _read_captured(session: Session, placed: list[DeviceArray], array: Array) ->
     """Its column in the table of heads stands in the place of a batch stride."""
     placed.append(own := session.read(array))
     return DeviceArray(own.buffer, own.offset, (len(placed) - 1, *own.strides[-2:]))
+
+
+def _bias(score: Fused, placed: list[DeviceArray]) -> tuple[cl.Buffer | None, bytes]:
+    """The captured array that the CPU kernel prefetches."""
+    for column, array in enumerate(score.arrays, OWN_ARRAYS):
+        if runs_along_keys(array):
+            buffer, offset, strides = placed[column]
+            return buffer, _BIAS.pack(offset, *strides[-2:], array.itemsize, column)
+    return _NO_BIAS
 
 
 def _table_of_heads(space: Workspace, problem: Problem, score: Fused, placed: list[DeviceArray]) -> cl.Buffer:

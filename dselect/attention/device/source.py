@@ -35,7 +35,7 @@ def fuse(problem: Problem, for_cpu_kernel: bool) -> FusedScore:
         return NO_SCORE
     dtype, shape = problem.sum_dtype, problem.scores_shape
     # The CPU kernel's vectors run along the queries. It turns them only for arrays that lie the other way.
-    is_transposed = for_cpu_kernel and not any(map(_runs_along_keys, score.arrays))
+    is_transposed = for_cpu_kernel and not any(map(runs_along_keys, score.arrays))
 
     def adapt(value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
@@ -50,7 +50,7 @@ def fuse(problem: Problem, for_cpu_kernel: bool) -> FusedScore:
     return FusedScore(trace(function, traced_shape, dtype), is_transposed)
 
 
-def _runs_along_keys(array: Array) -> bool:
+def runs_along_keys(array: Array) -> bool:
     return (
         array.ndim > 1 and min(array.shape[-2:]) > 1 and 0 < abs(array.strides[-1]) <= abs(array.strides[-2])
     )

@@ -221,12 +221,19 @@ INLINE void add_keys(Worker *worker, const Problem *problem, const Tile *tile, R
     }
 }
 
+// The first of the score function's arrays that is as large as the scores, given again to be prefetched.
+typedef struct {
+    Matrix matrix;
+    int item_bytes, head_column;
+} Bias;
+
 // The kernel's arguments.
 typedef struct {
     const Problem *problem;
     const __global long *heads;
     const __global void *q, *k, *v, *out;
-    const __global uchar *mask;
+    const __global uchar *mask, *bias_array;
+    const Bias *bias;
     volatile __global uint *counter;
     uint cores;
 } Launch;
@@ -253,9 +260,9 @@ OUTLINE void take_tile(Tile *tile, const Launch *launch)
     }
 }
 
-#define CUT(slice, array, ARRAY, tile, first, rows, depth)                                                 \
-    cut(slice, ARRAY##_FORMAT, launch->array, &launch->problem->array, (tile)->head[ARRAY], first, rows, \
-        launch->problem->depth)
+#define CUT(slice, array, ARRAY, tile, first, rows, depth)                                          \
+    cut(slice, ITEM_BYTES(ARRAY##_FORMAT), launch->array, &launch->problem->array, (tile)->head[ARRAY], \
+        first, rows, launch->problem->depth)
 #define CUT_Q(slice, tile) CUT(slice, q, Q, tile, (tile)->first, (tile)->count, depth)
 #define CUT_K(slice, tile, keys) CUT(slice, k, K, tile, keys.begin, keys.end - keys.begin, depth)
 #define CUT_V(slice, tile, keys) CUT(slice, v, V, tile, keys.begin, keys.end - keys.begin, value_depth)
@@ -294,7 +301,14 @@ INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile 
             ahead->slices[ahead->count++] = out;
             CUT_Q(&ahead->slices[ahead->count++], next_tile);
         }
-        CUT_K(&ahead->slices[ahead->count++], is_done ? next_tile : tile, next_keys);
+        const Tile *next = is_done ? next_tile : tile;
+        CUT_K(&ahead->slices[ahead->count++], next, next_keys);
+        if (SCORE == SCORE_ALONG_KEYS) {
+            const Bias *bias = launch->bias;
+            const long start = next->head[bias->head_column] + next_keys.begin * bias->matrix.column;
+            cut(&ahead->slices[ahead->count++], bias->item_bytes, launch->bias_array, &bias->matrix, start,
+                next->first, next->count, next_keys.end - next_keys.begin);
+        }
 
         add_keys(worker, launch->problem, tile, keys, &k, &v, is_first EPILOGUE_ARGS);
         keys = next_keys;
@@ -305,9 +319,12 @@ INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile 
 // `scratch` starts with a cache line of zeros, the first of which is the counter. Each core's rows follow.
 #define HEADER_ROWS 4
 
-KERNEL void attention(ATTENTION_PARAMS, __global Row *scratch, const long worker_rows EPILOGUE_PARAMS)
+KERNEL void attention(ATTENTION_PARAMS, __global Row *scratch, const long worker_rows,
+                      const __global uchar *bias_array, const Bias bias EPILOGUE_PARAMS)
 {
-    const Launch launch = {&problem, heads, q, k, v, out, mask, (__global uint *)scratch, get_num_groups(0)};
+    const Launch launch = {
+        &problem, heads, q, k, v, out, mask, bias_array, &bias, (__global uint *)scratch, get_num_groups(0),
+    };
     Worker worker = {.weights = scratch + HEADER_ROWS + get_group_id(0) * worker_rows};
     worker.queries = worker.weights + BLOCK_KEYS;
     worker.output = worker.queries + (problem.depth + WIDTH - 1) / WIDTH * WIDTH;

@@ -88,19 +88,19 @@ OUTLINE void fill_hidden(const Problem *problem, const Tile *tile, Range keys, _
 typedef struct {
     const __global uchar *first;
     long row_bytes, column;
-    int format, rows, columns;
+    int item_bytes, rows, columns;
 } Slice;
 
 #define ITEM_BYTES(format) ((format) == REALS ? (int)sizeof(real) : 2)
 
-INLINE void cut(Slice *slice, int format, const __global void *array, const Matrix *matrix, long head,
+INLINE void cut(Slice *slice, int item_bytes, const __global void *array, const Matrix *matrix, long head,
                 int first, int rows, int columns)
 {
     const long at = matrix->offset + head + first * matrix->row;
-    slice->first = (const __global uchar *)array + at * ITEM_BYTES(format);
-    slice->row_bytes = matrix->row * ITEM_BYTES(format);
+    slice->first = (const __global uchar *)array + at * item_bytes;
+    slice->row_bytes = matrix->row * item_bytes;
     slice->column = matrix->column;
-    slice->format = format, slice->rows = rows, slice->columns = columns;
+    slice->item_bytes = item_bytes, slice->rows = rows, slice->columns = columns;
 }
 
 INLINE vec load_from(const Slice *slice, const int format, int row, int column)
@@ -183,7 +183,7 @@ INLINE void read_reals(Reals *reals, const Slice *slice, const int format, __glo
 // A tile with few keys would spend a fifth of its time waiting for memory. So each step of a product fetches
 // one cache line of the slices that come next, going down their rows and then across.
 
-#define MOST_SLICES_AHEAD 4
+#define MOST_SLICES_AHEAD 5
 
 typedef struct {
     Slice slices[MOST_SLICES_AHEAD];
@@ -202,7 +202,7 @@ INLINE size_t take_lines(Lookahead *ahead, int lines, long *stride)
     *stride = slice->row_bytes;
     if ((ahead->row += lines) >= slice->rows) {
         ahead->row = 0;
-        const int span = (size_t)slice->first % LINE_BYTES + slice->columns * ITEM_BYTES(slice->format);
+        const int span = (size_t)slice->first % LINE_BYTES + slice->columns * slice->item_bytes;
         if ((ahead->byte += LINE_BYTES) >= span)
             ahead->byte = 0, ahead->slice++;
     }
