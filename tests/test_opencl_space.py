@@ -22,7 +22,8 @@ VIEWS = {
 
 @pytest.fixture(scope="module")
 def queues(cl_context):
-    return [cl.CommandQueue(context) for context in (cl_context, cl_context, cl.Context(cl_context.devices))]
+    other = cl.Context(cl_context.devices)  # On Intel's runtime a queue does not keep its context alive.
+    yield [cl.CommandQueue(context) for context in (cl_context, cl_context, other)]
 
 
 @pytest.fixture(params=["as it is", "copied", "page-locked"])
