@@ -13,6 +13,7 @@ import pytest
 
 import dselect as ds
 from dselect.gemm import GemmDesc, gemm, get_best_config, matmul, resident
+from dselect.opencl import builds
 from dselect.operations import default
 from dselect.operations.turns import Schedule
 
@@ -200,6 +201,25 @@ def test_with_a_second_processor_a_plain_product_is_soon_split(default_over, six
         for _ in range(6):
             np.testing.assert_array_equal(matmul(a, a), a * 512)
     assert all(stats.completed for stats in policy.stats().values())
+
+
+def test_the_kernel_is_not_judged_on_runs_that_waited_for_builds(launches, monkeypatch):
+    clock = [0.0]
+
+    def on_host(call):
+        clock[0] += 0.01
+
+    def on_queue(queue, call):
+        launches.append(None)
+        builds.count += len(launches) <= 3
+        clock[0] += 2 if len(launches) <= 3 else 0.005
+
+    monkeypatch.setattr(default, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(gemm, "run_on_host", on_host)
+    monkeypatch.setattr(gemm, "run_on_queue", on_queue)
+    for _ in range(100):
+        matmul(LARGE, LARGE, epilogue=abs)
+    assert len(launches) == 99
 
 
 def test_after_a_fault_numpy_takes_over(launches, monkeypatch):

@@ -19,19 +19,20 @@ class Machine:
         self.schedule, self.now, self.numpy_ended_at = Schedule(), 0.0, -math.inf
         self.classes, self.built = {}, set()
 
-    def run(self, name, numpy_seconds, kernel_seconds, prospect=Prospect.LIKELY):
+    def run(self, name, numpy_seconds, kernel_seconds, prospect=Prospect.LIKELY, program=None):
         if name not in self.classes:
             self.classes[name] = Turns(self.schedule, FIRST_TURNS[prospect])
         turns = self.classes[name]
         way = turns.way or turns.begin(lambda way: way is not Way.POLICY)
+        has_built = way is Way.KERNEL and (name, program) not in self.built
         if way is Way.NUMPY:
             seconds, self.numpy_ended_at = numpy_seconds, self.now + numpy_seconds
         else:
             seconds = kernel_seconds * (1.5 if self.now < self.numpy_ended_at + SPIN_SECONDS else 1)
-            seconds += name not in self.built
-            self.built.add(name)
+            seconds += has_built
+            self.built.add((name, program))
         self.now += seconds
-        turns.record(way, seconds, cost=1000)
+        turns.record(way, seconds, 1000, has_built)
         return way
 
     def repeat(self, seconds, **classes):
@@ -67,6 +68,14 @@ def test_a_change_of_speed_is_noticed(after):
     machine.repeat(5, product=(0.01, 0.005))
     machine.repeat(30, product=after)
     assert machine.repeat(10, product=after)[0] < 1.1 * after[0]
+
+
+def test_unlike_calls_in_one_class_are_judged_together_and_not_on_their_builds():
+    machine = Machine()
+    for _ in range(400):
+        ways = [machine.run("product", 0.001, 0.0012), machine.run("product", 0.005, 0.001, program="gelu")]
+    assert ways == [Way.KERNEL] * 2
+    assert machine.now < 2 + 400 * 0.0022 + 0.6
 
 
 def test_a_small_product_stays_in_the_kernel_where_numpy_would_slow_the_large_ones():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
-from dselect.opencl import compiler
+from dselect.opencl import builds, compiler
 from dselect.opencl.workspace import Workspace, workspace
 
 MOST_PROGRAMS = 256  # Per device. The oldest is dropped, and built again if it is needed.
@@ -42,6 +42,7 @@ def kernel(queue: cl.CommandQueue, source: str, name: str) -> cl.Kernel:
 
 
 def _build(space: Workspace, source: str, name: str) -> cl.Program:
+    builds.count += 1
     try:
         return compiler.build(space.context, space.device, source)
     except cl.Error as error:

@@ -16,6 +16,7 @@ from dselect.backends.discovery import discover, offers_host
 from dselect.core import lifecycle
 from dselect.core.backend import HOST_PROCESSOR
 from dselect.core.errors import DeviceError
+from dselect.opencl import builds
 from dselect.operations import threads
 from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
 from dselect.operations.turns import Schedule, Turns, Way
@@ -78,7 +79,7 @@ def run(operation: Operation[CallT], call: CallT) -> Any:
         return _run_on_device(operation, call) if is_required else operation.run_on_host(call)
 
     way = turns.way or turns.begin(partial(_is_offered, operation, call, prospect, turns))
-    started = perf_counter()
+    built, started = builds.count, perf_counter()
     try:
         result = _WAYS[way](operation, call)
     except DeviceError as error:
@@ -87,7 +88,7 @@ def run(operation: Operation[CallT], call: CallT) -> Any:
         _log.warning("%s runs in NumPy for now, after this fault: %s", operation.name, error)
         turns.record_fault(way)
         return operation.run_on_host(call)
-    turns.record(way, perf_counter() - started, call.cost)
+    turns.record(way, perf_counter() - started, call.cost, builds.count != built)
     return result
 
 

@@ -16,10 +16,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 TURN_SECONDS = 0.25  # Twice as long as OpenBLAS spins.
-LEAST_RUNS = 3  # In a turn, besides its first, unless they are so long that noise hardly matters.
+LEAST_RUNS = 4  # In a turn, unless they are so long that noise hardly matters.
+MOST_BUILDS = 16  # That a turn excuses. More are a cost of running that way.
 LONG_TURN_SECONDS = 1.0
 # A slower way gets another turn after this many times what its last one took, doubling up to the most.
 LEAST_PATIENCE, MOST_PATIENCE = 8, 256
+# And later in proportion to how much slower it was, up to a point: a first run can be far from the usual.
+MOST_SLOWDOWN = 4
 WORTH_SWITCHING = 0.95
 # Of a kernel's time, while OpenBLAS spins: that of one more busy thread on two cores.
 CROWDING_LOSS = 1 / 3
@@ -35,7 +38,8 @@ class Way(enum.IntEnum):
 class _Standing:
     """How one way has done. A pace is in seconds per unit of cost."""
 
-    due_seconds: float  # Of the class's time, when it gets a turn though it is not the fastest.
+    wait_seconds: float  # Of the class's time, before it gets a turn though it is not the fastest.
+    ended_seconds: float = 0.0  # The class's time when its last turn ended.
     pace: float = math.inf  # The better of its last two turns'.
     last_pace: float = math.inf
     patience: int = LEAST_PATIENCE
@@ -61,6 +65,7 @@ class Turns:
         self._load = 0.0  # Cost per second of all classes' time, in the last turn.
 
         self._paces: list[float] = []
+        self._builds = 0
         self._seconds = self._cost = self._started_at = 0.0
         self._last_run_at = -math.inf
         self._most_seconds = LONG_TURN_SECONDS
@@ -73,25 +78,25 @@ class Turns:
         way = next((way for way in rivals if self._is_due(way, is_offered)), fastest or Way.NUMPY)
         self._most_seconds = LONG_TURN_SECONDS
         if way is (fastest or Way.NUMPY):  # It is not on trial, so it stops as soon as another is due.
-            due_seconds = min(each.due_seconds for rival, each in self._standings.items() if rival is not way)
+            due_seconds = min(self._due_seconds(rival) for rival in self._standings if rival is not way)
             self._most_seconds = min(due_seconds - self.spent_seconds, LONG_TURN_SECONDS)
         self._paces, self._seconds, self._cost, self._started_at = [], 0.0, 0.0, self._schedule.now
-        self.way = way
+        self._builds, self.way = 0, way
         return way
 
-    def record(self, way: Way, seconds: float, cost: int) -> None:
+    def record(self, way: Way, seconds: float, cost: int, has_built: bool = False) -> None:
         if way is not self.way:
             return
-        paces = self._paces
-        paces.append(seconds / cost)
-        if len(paces) == 1 and way is not Way.NUMPY and self.pace(way) == math.inf:
-            return  # It may have waited for a build.
+        if has_built and self._builds < MOST_BUILDS:
+            self._builds += 1
+            return
+        self._paces.append(seconds / cost)
         self._seconds += seconds
         self._cost += cost
         now = self._last_run_at = self._schedule.now = self._schedule.now + seconds
-        has_lasted = now - self._started_at >= TURN_SECONDS and len(paces) > LEAST_RUNS
+        has_lasted = now - self._started_at >= TURN_SECONDS and len(self._paces) >= LEAST_RUNS
         if has_lasted or self._seconds >= self._most_seconds:
-            self._end(way, sorted(paces)[(len(paces) - 1) // 4])  # Disturbances only ever add time.
+            self._end(way, _settled(self._paces))
 
     def record_fault(self, way: Way) -> None:
         self._standings[way].last_pace = math.inf
@@ -112,22 +117,31 @@ class Turns:
             self._load = self._cost / elapsed_seconds
         if way is not Way.NUMPY and self._favourite is None:  # A trial takes as long as this turn, at least.
             numpy = self._standings[Way.NUMPY]
-            numpy.due_seconds = max(numpy.due_seconds, LEAST_PATIENCE * self._seconds)
+            numpy.wait_seconds = max(numpy.wait_seconds, LEAST_PATIENCE * self._seconds)
         standing = self._standings[way]
         standing.pace, standing.last_pace = min(pace, standing.last_pace), pace
         if way is self._favourite:
             standing.patience = LEAST_PATIENCE
-        slowdown = pace / min(each.pace for each in self._standings.values()) if 0 < pace < math.inf else 1
-        wait_seconds = standing.patience * slowdown * max(self._seconds, TURN_SECONDS)
-        standing.due_seconds = self.spent_seconds + wait_seconds
+        standing.ended_seconds = self.spent_seconds
+        standing.wait_seconds = standing.patience * max(self._seconds, TURN_SECONDS)
         standing.patience = min(2 * standing.patience, MOST_PATIENCE)
 
+    def _due_seconds(self, way: Way) -> float:
+        standing, best_pace = self._standings[way], min(each.pace for each in self._standings.values())
+        slowdown = (
+            min(standing.pace / best_pace, MOST_SLOWDOWN) if best_pace and standing.pace < math.inf else 1
+        )
+        return standing.ended_seconds + standing.wait_seconds * slowdown
+
     def _is_due(self, way: Way, is_offered: Callable[[Way], bool]) -> bool:
-        standing, spent_seconds = self._standings[way], self.spent_seconds
-        if standing.due_seconds > spent_seconds:
+        if self._due_seconds(way) > self.spent_seconds:
             return False
         if not is_offered(way):
-            standing.due_seconds = spent_seconds + min(spent_seconds, TURN_SECONDS)
+            standing = self._standings[way]
+            standing.ended_seconds, standing.wait_seconds = (
+                self.spent_seconds,
+                min(self.spent_seconds, TURN_SECONDS),
+            )
             return False
         return True
 
@@ -159,3 +173,10 @@ class Turns:
         """Of all classes' time, what this one would take that way."""
         pace = self.pace(way)
         return self._load * pace if pace < math.inf else math.inf
+
+
+def _settled(paces: list[float]) -> float:
+    """The mean of a turn's later half, less the slowest quarter of those: disturbances only ever add time."""
+    later = sorted(paces[len(paces) // 2 :])
+    kept = later[: max(1, len(later) * 3 // 4)]
+    return sum(kept) / len(kept) if kept else math.inf

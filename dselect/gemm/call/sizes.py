@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
     shape: tuple[int, ...]  # of the product
     size: int
     cost: int  # were it dense
-    scale: tuple[int, ...]  # equal for products that are alike to within a factor of two
+    scale: tuple[int, ...]  # equal for products within a factor of two of each other, and closer in n and k
 
 
 @lru_cache(maxsize=4096)
@@ -44,7 +44,7 @@ def sizes_of(a: tuple[int, ...], b: tuple[int, ...]) -> Sizes:
         shape=shape,
         size=size,
         cost=cost,
-        scale=tuple(map(int.bit_length, (cost, size, n, k))),
+        scale=tuple(map(int.bit_length, (cost, size, n * n, k * k))),
     )
 
 
