@@ -126,18 +126,87 @@ PUBLIC = {
 }
 
 
+# What has come since. A signature here extends the one above, by keywords with defaults.
+ADDED = {
+    "dselect": {
+        "BackendBase.bytes_to_transfer": "(self, resource, args, kwargs)",
+        "BackendBase.call_implementation": "(self, resource, implementation, args, kwargs)",
+        "BackendBase.call_refusal": "(self, resource, task, args, kwargs)",
+        "BackendBase.caller_state": "(self)",
+        "BackendBase.caller_turn": "(self, resource)",
+        "BackendBase.claims_jobs": None,
+        "BackendBase.handover_limit": "(self, resource)",
+        "BackendBase.holds_only_enqueued": None,
+        "BackendBase.is_last_resort": None,
+        "BackendBase.memory_space": "(self, resource)",
+        "BackendBase.missing_report_remedy": None,
+        "BackendBase.resource_kind": "(self, resource)",
+        "BackendBase.set_alarm": "(self, seconds, alarm)",
+        "EarliestFinishPolicy.forecast": SUBMIT,
+        "MemorySpace": None,
+        "MemorySpace.capacity_bytes": None,
+        "MemorySpace.download": "(self, value)",
+        "MemorySpace.holds": "(self, value)",
+        "MemorySpace.upload": "(self, array)",
+        "PolicyBase.enqueue": SUBMIT,
+        "PolicyBase.executor": "(self)",
+        "PolicyBase.plan_impl": "(self, graph)",
+        "PolicyBase.preview": "(self, look, task, /, *args, **kwargs)",
+        "PolicyBase.report_move_impl": "(self, request, move)",
+        "Resident": None,
+        "Resident.get": "(self)",
+        "Resident.on": "(self, resource)",
+        "Submission.resource_name": None,
+        "Submission.variant": None,
+        "Task": PUBLIC["dselect"]["Task"][:-1] + ", staged=False, torch=None)",
+        "Task.options": "(self, *, priority=unchanged, after=unchanged, on=unchanged, work=unchanged)",
+        "Task.register": "(self, kind, variant=None)",
+        "resident": "(array)",
+        "task": "(function=None, /, **options)",
+    },
+    "dselect.attention": {
+        "attention": "(q, k, v, *, scale=None, causal=False, block_mask=None, mask_block=128, score=None, "
+        "keep=False, policy=None)",
+        "sdpa": None,
+    },
+    "dselect.backends.torch": {"resources": "()"},
+    "dselect.gemm": {
+        "GemmDesc": PUBLIC["dselect.gemm"]["GemmDesc"].replace(
+            "b_resident", "a_bfloat16=False, b_bfloat16=False, b_resident"
+        ),
+        "matmul": "(a, b, out=None, *, alpha=1, beta=0, c=None, prologue=None, epilogue=None, out_mask=None, "
+        "a_mask=None, mask_block=128, config=None, keep=False, policy=None)",
+    },
+    "dselect.testing": {
+        "SimulatedDevice": PUBLIC["dselect.testing"]["SimulatedDevice"][:-1] + ", memory=None)",
+        "SimulatedMemory": "(bytes_per_second, latency_seconds=0.0, capacity_bytes=None)",
+    },
+}
+TODAY = {module: PUBLIC.get(module, {}) | ADDED.get(module, {}) for module in PUBLIC | ADDED}
+
+
 def bare_signature(function):
     signature = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
 
 
-@pytest.mark.parametrize("module_name", PUBLIC)
+@pytest.mark.parametrize(
+    "module_name", [pytest.param(name, marks=[pytest.mark.torch] * ("torch" in name)) for name in TODAY]
+)
 def test_names_and_signatures_are_as_promised(module_name):
-    module, promised = import_module(module_name), PUBLIC[module_name]
+    module, promised = import_module(module_name), TODAY[module_name]
     assert set(module.__all__) == {name for name in promised if "." not in name}
     found = {name: attrgetter(name)(module) for name in promised}
     assert {name: promised[name] and bare_signature(found[name]) for name in promised} == promised
+
+
+def test_a_released_signature_gains_only_keywords_with_defaults():
+    for module, names in ADDED.items():
+        for name in names.keys() & PUBLIC.get(module, {}).keys():
+            then, now = (each[module][name][1:-1].split(", ") for each in (PUBLIC, ADDED))
+            assert [each for each in now if each in then] == then
+            assert all("=" in each and now.index(each) > now.index("*") for each in set(now) - set(then))
 
 
 def test_errors_keep_their_bases():
@@ -149,5 +218,5 @@ def test_errors_keep_their_bases():
 
 def test_the_reference_mentions_every_public_name():
     reference = (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8")
-    names = {name.rpartition(".")[2] for promised in PUBLIC.values() for name in promised}
+    names = {name.rpartition(".")[2] for promised in TODAY.values() for name in promised}
     assert [name for name in names if f"`{name}" not in reference] == []
