@@ -112,8 +112,7 @@ PUBLIC = {
     },
     "dselect.testing": {
         "SimulatedDevice": "(name, seconds, *, concurrency=1, silicon=None, identity=None, "
-        "transfer_seconds=0.0, memory=None)",
-        "SimulatedMemory": "(bytes_per_second, latency_seconds=0, capacity_bytes=None)",
+        "transfer_seconds=0.0)",
         "Simulator": "(devices, *, noise=0.0, seed=0)",
         "Simulator.advance": "(self, seconds)",
         "Simulator.drain": "(self)",
@@ -179,7 +178,7 @@ ADDED = {
     },
     "dselect.testing": {
         "SimulatedDevice": PUBLIC["dselect.testing"]["SimulatedDevice"][:-1] + ", memory=None)",
-        "SimulatedMemory": "(bytes_per_second, latency_seconds=0.0, capacity_bytes=None)",
+        "SimulatedMemory": "(bytes_per_second, latency_seconds=0, capacity_bytes=None)",
     },
 }
 TODAY = {module: PUBLIC.get(module, {}) | ADDED.get(module, {}) for module in PUBLIC | ADDED}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable
+from itertools import repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
 from dselect.core.submission import Submission
 
 Work = float | tuple[float, ...]
+_NUMBER = int | float | Real  # The first two spare most calls the slow check of the third.
 
 
 class _Unchanged:
@@ -37,15 +39,15 @@ class CallOptions(NamedTuple):
 
 def as_work(value: Any) -> Work | None:
     """`None` unless it is a number, or a tuple or list of them."""
-    if isinstance(value, int | float | Real):
+    if isinstance(value, _NUMBER):
         return value  # type: ignore[return-value]
-    if isinstance(value, tuple | list) and value and all(isinstance(n, int | float | Real) for n in value):
+    if isinstance(value, tuple | list) and value and all(map(isinstance, value, repeat(_NUMBER))):
         return tuple(value)
     return None
 
 
 def _checked_priority(priority: Any) -> float:
-    if not isinstance(priority, int | float | Real):
+    if not isinstance(priority, _NUMBER):
         raise TypeError(f"priority must be a number, not {priority!r}: a higher one goes first")
     if math.isnan(priority):
         raise ValueError("priority must not be NaN, which has no place in an order")

@@ -94,6 +94,8 @@ class Record(Request):
         task, args, kwargs = self.task, self.args, self.kwargs
         key = UNKNOWN_KEY
         if not self.is_launcher:
+            if task.prepare_arguments is not None:
+                self.args, self.kwargs = args, kwargs = task.prepare_arguments(args, kwargs)
             if task.work is not None:
                 self.work = _checked_work(task, task.work(*args, **kwargs))
             if task.key is not None:
