@@ -87,6 +87,8 @@ def _join(form: str, tile_m: int, tile_n: int, width: int, types: Types, fused: 
 
 def has_bfloat_dot(queue: cl.CommandQueue) -> bool:
     """Whether the device has `vdpbf16ps`, and its compiler takes it. No driver says, so a kernel asks."""
+    if not workspace(queue).works_in_host_memory:  # Assembly crashes the server of PoCL's remote driver.
+        return False
     known = workspace(queue).attached
     if __name__ not in known:
         answer = np.zeros(1, np.uint32)
