@@ -1,9 +1,9 @@
-"""Checks and times the GPU kernel on a real device, beside CLBlast and cuBLAS where they are installed.
+"""Checks and times the GPU kernel on a real device, beside CLBlast where `pyclblast` is installed.
 
     python benchmarks/gpu_gemm.py [M,N,K ...] [--device TEXT] [--dtype T] [--arch NAME] [--mfma]
 
-CLBlast is reached through `pyclblast`, and cuBLAS through `cupy`. With `--arch`, that architecture's plan
-runs on any device, a processor too; the times then say nothing about a GPU.
+With `--arch`, that architecture's plan runs on any device, a processor too; the times then say nothing about
+a GPU. For the vendor's library, see check_gpu.py.
 """
 
 from __future__ import annotations
@@ -77,25 +77,9 @@ def clblast(queue: cl.CommandQueue, a: Array, b: Array) -> Contestant:
     return Contestant(host_to_host, on_device)
 
 
-def cublas(queue: cl.CommandQueue, a: Array, b: Array) -> Contestant:
-    import cupy
-
-    on_a, on_b = cupy.asarray(a), cupy.asarray(b)
-
-    def on_device() -> None:
-        cupy.matmul(on_a, on_b)
-        cupy.cuda.get_current_stream().synchronize()
-
-    return Contestant(lambda: cupy.matmul(cupy.asarray(a), cupy.asarray(b)).get(), on_device)
-
-
-def rivals(device: cl.Device, dtype: str) -> dict[str, Callable[..., Contestant]]:
-    found = {}
-    if importlib.util.find_spec("pyclblast") and (dtype != "float16" or "cl_khr_fp16" in device.extensions):
-        found["CLBlast"] = clblast
-    if importlib.util.find_spec("cupy") and "NVIDIA" in device.vendor:
-        found["cuBLAS"] = cublas
-    return found
+def has_clblast(device: cl.Device, dtype: str) -> bool:
+    is_installed = importlib.util.find_spec("pyclblast") is not None
+    return is_installed and (dtype != "float16" or "cl_khr_fp16" in device.extensions)
 
 
 def error(result: Array, a: Array, b: Array) -> float:
@@ -147,7 +131,8 @@ def main() -> int:
         config = get_best_config(desc, cdna_mfma if args.mfma else None)
         a, b = operands(m, n, k, args.dtype)
         field = {"ours": ours(queue, a, b, config)}
-        field |= {name: make(queue, a, b) for name, make in rivals(queue.device, args.dtype).items()}
+        if has_clblast(queue.device, args.dtype):
+            field["CLBlast"] = clblast(queue, a, b)
 
         errors = {name: error(contestant.host_to_host(), a, b) for name, contestant in field.items()}
         worst = max(worst, errors["ours"], worst_edge_error(queue, config, args.dtype))
