@@ -121,13 +121,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--extra", action="append", default=[], choices=PROJECT["optional-dependencies"])
+    parser.add_argument("--pin", action="append", default=[], metavar="NAME==VERSION")
     parser.add_argument("--oldest", action="store_true", help="pin the dependencies to their lower bounds")
     parser.add_argument("--no-driver", action="store_true", help="install no OpenCL driver")
     args = parser.parse_args()
 
     environment = Environment(args.folder)
     environment.create()
-    environment.install_package(args.extra, lower_bounds() if args.oldest else [])
+    environment.install_package(args.extra, args.pin + (lower_bounds() if args.oldest else []))
     if not args.no_driver:
         environment.ensure_driver()
 

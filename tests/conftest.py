@@ -8,7 +8,8 @@ from hypothesis import settings
 
 # Set before any driver loads, and inherited by subprocesses: tests never touch the user's cache folder.
 CACHE = tempfile.mkdtemp(prefix="dselect-tests-")
-os.environ["XDG_CACHE_HOME"] = CACHE
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share the kernels that a driver has built.
+    os.environ["XDG_CACHE_HOME"] = CACHE
 os.environ["DSELECT_CACHE_DIR"] = os.path.join(CACHE, "dselect")
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
