@@ -71,7 +71,7 @@ def test_oclgrind_finds_no_race_and_no_stray_access(tmp_path):
     assert log.read_text() == ""
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])  # benchmarks/attention.py has more.
 def test_it_compiles_for_real_gpus_without_spills(monkeypatch, arch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     import gpu_resources

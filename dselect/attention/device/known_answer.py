@@ -16,6 +16,7 @@ from dselect.opencl import checks
 from dselect.opencl.workspace import workspace
 
 HEADS = 2
+ROW = 256  # The CPU kernel copies rows that lie this far apart, and reads others in place.
 SCALE = 1 / 16  # Keeps the scores exact, and of order 1, so that every key counts.
 ULPS = 256  # Allowed to a weight, for each unit of its score. A dropped or repeated key is far beyond that.
 
@@ -23,8 +24,8 @@ ULPS = 256  # Allowed to a weight, for each unit of its score. A dropped or repe
 def check(
     queue: cl.CommandQueue, tiles: Tiles, dtypes: tuple[np.dtype[Any], ...], score: FusedScore, source: str
 ) -> None:
-    """Ragged tiles and several steps of every loop: dense, in wide blocks, and causal in narrow ones."""
-    queries, keys = tiles.block_queries + tiles.least_band_rows // 2 + 3, 2 * tiles.block_keys + 11
+    """Ragged tiles of each width, and several steps of every loop, under each kind of mask."""
+    queries, keys = 2 * tiles.block_queries - 1, 2 * tiles.block_keys + 11
     depth, value_depth = 21, 23
     if isinstance(tiles, GpuTiles):
         depth = tiles.query_depth - 3 if tiles.query_depth > tiles.step else 2 * tiles.step + 5
@@ -40,16 +41,19 @@ def check(
             traced = score.fused(traced.astype(np.promote_types(dtypes[-1], np.float32)))
         scores = (traced.mT if score.is_transposed else traced).astype(np.float64)
 
-    rows, columns = np.ogrid[:queries, :keys]
-    for block, causal in (0, False), (tiles.block_queries, False), (3, True):
+    spread_k, spread_v = (np.pad(each, [(0, 0), (0, 0), (0, -each.shape[-1] % ROW)]) for each in (k, v))
+    for quarters, block, causal in (1, 0, False), (2, tiles.block_queries, False), (3, 3, True):
+        count = tiles.block_queries * (4 + quarters) // 4 - 1
+        rows, columns = np.ogrid[:count, :keys]
         visible, mask = (columns <= rows) | (not causal), None
         if block:
             mask = (rows[::block] + columns[:, ::block]) // block % 3 != 1
             visible &= mask[rows // block, columns // block]
-        out = np.full((HEADS, queries, value_depth), np.nan, dtypes[-1])
-        problem = Problem(q, k, v, out, SCALE, causal, mask, block or 1, None)
+        arrays = (spread_k[..., :depth], spread_v[..., :value_depth]) if causal else (k, v)
+        out = np.full((HEADS, count, value_depth), np.nan, dtypes[-1])
+        problem = Problem(q[:, :count], *arrays, out, SCALE, causal, mask, block or 1, None)
         Launch(workspace(queue), problem, tiles, source)(queue, problem, score.fused)
-        _expect(out, np.where(visible, scores, -np.inf), v.astype(np.float64))
+        _expect(out, np.where(visible, scores[:, :count], -np.inf), v.astype(np.float64))
 
 
 def _expect(out: Array, scores: Array, values: Array) -> None:

@@ -43,16 +43,9 @@ class Launch:
         self._real = problem.sum_dtype.type
         self._heads: cl.Buffer | None = None
         *batch, queries, value_depth = problem.out.shape
-        tiling = _tiling(problem, tiles)
-        self._sizes = (
-            math.prod(batch),
-            queries,
-            *problem.k.shape[-2:],
-            value_depth,
-            problem.mask_block,
-            *tiling,
-        )
-        self._items = math.prod(batch) * tiling[-1]
+        heads, tiling = math.prod(batch), _tiling(problem, tiles)
+        self._sizes = heads, queries, *problem.k.shape[-2:], value_depth, problem.mask_block, *tiling
+        self._items = heads * tiling[-1]
         if isinstance(tiles, GpuTiles):
             self._slices = ceil_div(value_depth, tiles.block_values)
             self._items_a_launch = _items_a_launch(space.hardware, problem, tiles, self._slices)
@@ -138,9 +131,6 @@ def _items_a_launch(hardware: Hardware, problem: Problem, tiles: GpuTiles, slice
 
 def _worker_rows(problem: Problem, tiles: CpuTiles) -> int:
     """The scratch of one core, in rows of a tile: its weights, queries and output, and copies of k or v."""
-    depth, value_depth = (
-        round_up(problem.q.shape[-1], tiles.width),
-        round_up(problem.v.shape[-1], tiles.width),
-    )
+    depth, value_depth = (round_up(array.shape[-1], tiles.width) for array in (problem.k, problem.v))
     copies = tiles.block_keys * (max(depth, value_depth) + tiles.width)
     return tiles.block_keys + depth + value_depth + ceil_div(copies, tiles.block_queries)

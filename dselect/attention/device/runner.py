@@ -58,7 +58,6 @@ def attend(queue: cl.CommandQueue, problem: Problem) -> None:
             if not is_out_of_memory(error) or (queue := queues.repair(queue)).context != space.context:
                 raise
             note("the device ran out of memory, so its cached buffers and resident operands were freed")
-            space.pool.clear()
             free_scratch(space)
             space_of(queue).free_memory()
             _run_afresh(queue, problem, _host_bytes(problem, score.fused) / 4)

@@ -227,7 +227,6 @@ typedef struct {
     int item_bytes, head_column;
 } Bias;
 
-// The kernel's arguments.
 typedef struct {
     const Problem *problem;
     const __global long *heads;
@@ -236,16 +235,16 @@ typedef struct {
     const Bias *bias;
     volatile __global uint *counter;
     uint cores;
-} Launch;
+} Arguments;
 
 // Takes the next tile that no core has, or one of no queries. The last core to get that resets the counter.
-OUTLINE void take_tile(Tile *tile, const Launch *launch)
+OUTLINE void take_tile(Tile *tile, const Arguments *given)
 {
-    const Problem *problem = launch->problem;
-    const uint item = atomic_inc(launch->counter), items = (uint)problem->heads * problem->tiles;
-    *tile = (Tile){launch->heads};
-    if (item == items + launch->cores - 1)
-        atomic_xchg(launch->counter, 0);
+    const Problem *problem = given->problem;
+    const uint item = atomic_inc(given->counter), items = (uint)problem->heads * problem->tiles;
+    *tile = (Tile){given->heads};
+    if (item == items + given->cores - 1)
+        atomic_xchg(given->counter, 0);
     if (item >= items)
         return;
     Range queries;
@@ -253,23 +252,23 @@ OUTLINE void take_tile(Tile *tile, const Launch *launch)
     tile->head += (long)(item / problem->tiles) * ARRAYS;
     tile->first = queries.begin, tile->count = queries.end - queries.begin;
     tile->limit = problem->causal ? min(queries.end, problem->keys) : problem->keys;
-    if (launch->mask) {
+    if (given->mask) {
         const int row = queries.begin / problem->mask_block;
-        tile->live = launch->mask + problem->mask.offset + tile->head[MASK] + row * problem->mask.row;
+        tile->live = given->mask + problem->mask.offset + tile->head[MASK] + row * problem->mask.row;
         tile->mask_rows = (queries.end - 1) / problem->mask_block - row + 1;
     }
 }
 
-#define CUT(slice, array, ARRAY, tile, first, rows, depth)                                          \
-    cut(slice, ITEM_BYTES(ARRAY##_FORMAT), launch->array, &launch->problem->array, (tile)->head[ARRAY], \
-        first, rows, launch->problem->depth)
+#define CUT(slice, array, ARRAY, tile, first, rows, depth)                                            \
+    cut(slice, ITEM_BYTES(ARRAY##_FORMAT), given->array, &given->problem->array, (tile)->head[ARRAY], \
+        first, rows, given->problem->depth)
 #define CUT_Q(slice, tile) CUT(slice, q, Q, tile, (tile)->first, (tile)->count, depth)
 #define CUT_K(slice, tile, keys) CUT(slice, k, K, tile, keys.begin, keys.end - keys.begin, depth)
 #define CUT_V(slice, tile, keys) CUT(slice, v, V, tile, keys.begin, keys.end - keys.begin, value_depth)
 #define CUT_OUT(slice, tile) CUT(slice, out, OUT, tile, (tile)->first, (tile)->count, value_depth)
 
 // Computes a tile. It takes the next one just before its last step, which then prefetches for it.
-INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile *next_tile,
+INLINE void attend(Worker *worker, const Arguments *given, const Tile *tile, Tile *next_tile,
                    real scale EPILOGUE_PARAMS)
 {
     Slice q, k, v, out;
@@ -278,16 +277,16 @@ INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile 
     EACH_VECTOR(j, tile) worker->greatest[j] = LOWEST, worker->total[j] = 0;
 
     Range keys;
-    find_keys(&keys, launch->problem, tile, 0);
+    find_keys(&keys, given->problem, tile, 0);
     bool is_done = keys.begin == keys.end;
     if (is_done)
-        take_tile(next_tile, launch);
+        take_tile(next_tile, given);
     else
         load_queries(&q, scale, worker->queries);
 
     for (bool is_first = true; !is_done; is_first = false) {
         Range next_keys;
-        find_keys(&next_keys, launch->problem, tile, keys.end);
+        find_keys(&next_keys, given->problem, tile, keys.end);
         is_done = next_keys.begin == next_keys.end;
         CUT_K(&k, tile, keys);
         CUT_V(&v, tile, keys);
@@ -296,21 +295,21 @@ INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile 
         ahead->count = ahead->slice = ahead->row = ahead->byte = 0;
         ahead->slices[ahead->count++] = v;
         if (is_done) {
-            take_tile(next_tile, launch);
-            find_keys(&next_keys, launch->problem, next_tile, 0);
+            take_tile(next_tile, given);
+            find_keys(&next_keys, given->problem, next_tile, 0);
             ahead->slices[ahead->count++] = out;
             CUT_Q(&ahead->slices[ahead->count++], next_tile);
         }
         const Tile *next = is_done ? next_tile : tile;
         CUT_K(&ahead->slices[ahead->count++], next, next_keys);
         if (SCORE == SCORE_ALONG_KEYS) {
-            const Bias *bias = launch->bias;
+            const Bias *bias = given->bias;
             const long start = next->head[bias->head_column] + next_keys.begin * bias->matrix.column;
-            cut(&ahead->slices[ahead->count++], bias->item_bytes, launch->bias_array, &bias->matrix, start,
+            cut(&ahead->slices[ahead->count++], bias->item_bytes, given->bias_array, &bias->matrix, start,
                 next->first, next->count, next_keys.end - next_keys.begin);
         }
 
-        add_keys(worker, launch->problem, tile, keys, &k, &v, is_first EPILOGUE_ARGS);
+        add_keys(worker, given->problem, tile, keys, &k, &v, is_first EPILOGUE_ARGS);
         keys = next_keys;
     }
     store_output(worker->output, worker->total, &out);
@@ -322,7 +321,7 @@ INLINE void attend(Worker *worker, const Launch *launch, const Tile *tile, Tile 
 KERNEL void attention(ATTENTION_PARAMS, __global Row *scratch, const long worker_rows,
                       const __global uchar *bias_array, const Bias bias EPILOGUE_PARAMS)
 {
-    const Launch launch = {
+    const Arguments given = {
         &problem, heads, q, k, v, out, mask, bias_array, &bias, (__global uint *)scratch, get_num_groups(0),
     };
     Worker worker = {.weights = scratch + HEADER_ROWS + get_group_id(0) * worker_rows};
@@ -331,6 +330,6 @@ KERNEL void attention(ATTENTION_PARAMS, __global Row *scratch, const long worker
     worker.copies = (__global real *)(worker.output + (problem.value_depth + WIDTH - 1) / WIDTH * WIDTH);
 
     Tile tile, next_tile;
-    for (take_tile(&tile, &launch); tile.count; tile = next_tile)
-        attend(&worker, &launch, &tile, &next_tile, scale EPILOGUE_ARGS);
+    for (take_tile(&tile, &given); tile.count; tile = next_tile)
+        attend(&worker, &given, &tile, &next_tile, scale EPILOGUE_ARGS);
 }
