@@ -1,5 +1,7 @@
 """Operands that are not plain float arrays: residents, devices' own arrays and bfloat16. And kept results."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -68,6 +70,18 @@ def test_pyopencl_arrays_in_a_list_or_as_a_mask_count_too(queue):
     a, mask = integers(4, 4), np.eye(2, dtype=bool)
     result = matmul([to_device(queue, a)] * 2, a, out_mask=to_device(queue, mask), mask_block=2)
     np.testing.assert_array_equal(result, matmul([a] * 2, a, out_mask=mask, mask_block=2), strict=True)
+
+
+def test_a_policy_sees_where_a_pyopencl_array_lies(discrete):
+    class Nearest(ds.PolicyBase):
+        def try_select_impl(self, request):
+            return min(request.candidates, key=request.transfer_bytes)
+
+    a = integers(40, 24)
+    with ThreadPoolExecutor(1) as executor, Nearest([executor, discrete]) as policy:
+        submissions = [policy.submit(gemm, x, a[:24]) for x in (a, to_device(discrete, a))]
+    assert [each.resource for each in submissions] == [executor, discrete]
+    np.testing.assert_array_equal(submissions[1].result(), a @ a[:24])
 
 
 @pytest.mark.parametrize("kernel", ["this device's", "generic"])
