@@ -110,7 +110,10 @@ def test_a_blocking_launcher_that_keeps_to_one_resource_gets_one_warning():
 
 TYPED = """
 from typing import Any, assert_type
+import numpy as np
+from numpy.typing import NDArray
 import dselect as ds
+from dselect.gemm import matmul
 
 @ds.task
 def text(x: int) -> str: return str(x)
@@ -128,6 +131,12 @@ def use(policy: ds.PolicyBase, untyped: ds.Task) -> None:
     policy.submit_and_wait(text, "a")  # type: ignore[call-overload]
     policy.submit_and_wait(text)  # type: ignore[call-overload]
     policy.enqueue(print)  # type: ignore[arg-type]
+
+def multiply(a: NDArray[np.float32], weights: ds.Resident) -> None:
+    assert_type(matmul(a, weights, epilogue=np.exp), NDArray[Any])
+    assert_type(matmul(a, weights, keep=True), ds.Resident)
+    assert_type(matmul(a, weights, a), NDArray[np.float32])
+    matmul(a, weights, mask_block=0.5)  # type: ignore[call-overload]
 """
 
 

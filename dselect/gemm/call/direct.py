@@ -16,9 +16,9 @@ from dselect.operations.operands import Operand, on_host
 
 
 def suits(call: Call) -> bool:
-    return (
-        call.is_dense and (call.epilogue is not None or call.out is None) and call.dtype.char in KERNEL_CHARS
-    )
+    """Whether `run` can do the call. It can do a plain one too, unless that is float16 and has `out`."""
+    is_out_simple = call.out is None or call.epilogue is not None  # NumPy's own rules for it are wider
+    return call.is_dense and is_out_simple and call.dtype.char in KERNEL_CHARS
 
 
 def run(call: Call) -> Any:

@@ -45,9 +45,8 @@ def resolve_prologue(call: Call) -> Call:
 
 
 def apply_prologue(call: Call, prologue: Function) -> Call:
-    a = np.asarray(
-        call_function("prologue", prologue, np.array(on_host(call.a)))
-    )  # a copy, which it may write
+    copy = np.array(on_host(call.a))  # which it may write
+    a = np.asarray(call_function("prologue", prologue, copy))
     _check_prologue_shape(call.a.shape, a.shape)
     args, kwargs = call._replace(a=a, prologue=None).arguments()
     return parse(*args, **kwargs)
@@ -65,11 +64,7 @@ def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None
         note(f"the epilogue ran afterwards, not fused, because {reason}")
         product = _execute_fused(_in_full(call), None, multiply, queue)
         return deliver(call, call_function("epilogue", call.epilogue, product))
-    note(
-        "the epilogue was fused, gating one column half by the other"
-        if fused.gated
-        else "the epilogue was fused"
-    )
+    note("the epilogue was fused" + (", gating one column half by the other" if fused.gated else ""))
     if call.out_mask is not None and follows_kernel(fused):
         return deliver(call, _execute_fused(_in_full(call), fused, multiply, queue))
     return _execute_fused(call, fused, multiply, queue)
@@ -117,15 +112,16 @@ def _execute_fused(
     if out is not None and epilogue is not None:
         _check_fits(out, shape, dtype)
 
-    in_place = (
-        out is not None and _can_write(out, shape, dtype) and not _overlaps(out, call, prologue, epilogue)
-    )
+    fits = out is not None and _can_write(out, shape, dtype)
+    in_place = fits and not _overlaps(call, prologue, epilogue)
     result = np.asarray(out) if in_place else empty_result(queue, shape, dtype, call.keep)
     if result.size:
         for product in products(call, prologue, epilogue, result, queue):
             multiply(product)
+    if call.keep:
+        return kept(result, "gemm")
     if out is None:
-        return kept(result, "gemm") if call.keep else result if shape else result[()]
+        return result if shape else result[()]
     if not in_place:
         np.copyto(out, np.reshape(result, out.shape) if out.size == result.size else result)
     return out
@@ -152,8 +148,9 @@ def _can_write(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool
     return out.flags.c_contiguous or (out.strides[-1] == out.itemsize and min(out.strides) > 0)
 
 
-def _overlaps(out: Array, call: Call, *functions: Fused | None) -> bool:
-    """If a kernel fails halfway, a retry needs the inputs intact."""
-    inputs = [*call.operands, call.a_mask, call.out_mask]
+def _overlaps(call: Call, *functions: Fused | None) -> bool:
+    """Whether `out` may overlap an input. If a kernel fails halfway, a retry needs them intact."""
+    inputs = [each.host if isinstance(each, Resident) else each for each in call.operands]
+    inputs += [call.a_mask, call.out_mask]
     inputs += [array for fused in functions if fused is not None for array in fused.arrays]
-    return any(isinstance(array, np.ndarray) and np.may_share_memory(out, array) for array in inputs)
+    return any(array is not None and np.may_share_memory(call.out, array) for array in inputs)
