@@ -35,7 +35,7 @@ CHECKED_ROWS = 32
 # The tests that depend most on the driver. They run first, and on a slow device they alone.
 KERNEL_TESTS = (
     "gpu_kernel", "fusion_kernels", "attention_calls", "gemm_epilogue", "known_answers", "device_*",
-    "opencl_*", "staged_on_devices",
+    "opencl_*", "staged_on_devices", "attention",
 )  # fmt: skip
 
 
@@ -46,6 +46,7 @@ class Sizes:
     attentions: tuple[tuple[int, int, int, str, bool], ...]  # heads, length, features, dtype and causal
     width: int  # of the burst's largest product, and of the graph's layers
     tests: tuple[str, ...]  # the files whose device tests run
+    keywords: str = ""  # pytest's -k
 
 
 FULL = Sizes(
@@ -73,6 +74,7 @@ SMALL = Sizes(
     attentions=((2, 128, 32, "float32", True),),
     width=128,
     tests=KERNEL_TESTS,
+    keywords="not test_attention.py or (in_kernel and (textbook or hidden or nan or bias or strides))",
 )
 
 
@@ -279,7 +281,8 @@ def run_tests(part: str, setup: Setup, add_row: Callable[[dict], None]) -> int:
     files = dict.fromkeys(str(file) for name in names for file in sorted(TESTS.glob(f"test_{name}.py")))
     # Workers also keep a test that crashes the driver from ending the others.
     workers = "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"
-    return pytest.main(["-q", "--tb=short", *workers, "-m", marks, *files], [Recorder(add_row)])
+    chosen = "-m", marks, "-k", setup.sizes.keywords, *files
+    return pytest.main(["-q", "--tb=short", *workers, *chosen], [Recorder(add_row)])
 
 
 MEASUREMENTS = {
