@@ -97,26 +97,29 @@ def intermediates(seconds: list[float]) -> Figure:
 
 
 # Many short chains on two unequal devices, where a move costs more than a step.
-CHAINS, CHAIN_STEPS = 100, 8
-STEP_SECONDS = {"fast": 0.004, "slow": 0.008}
-MOVE_SECONDS, ARRAY_BYTES = 0.01, 1 << 16
+CHAINS, CHAIN_STEPS = 40, 6
+STEP_UNITS = {"fast": 1, "slow": 2}
+MOVE_UNITS, ARRAY_BYTES = 2.5, 1 << 16
 
 
 class SleepingMemory(ds.MemorySpace):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
     def holds(self, value):
         return isinstance(value, np.ndarray)
 
     def upload(self, array):
-        time.sleep(MOVE_SECONDS)
+        time.sleep(self.seconds)
         return array
 
     download = upload
 
 
 class SleepingDevice(ThreadPoolExecutor):
-    def __init__(self, name):
+    def __init__(self, name, unit_seconds):
         super().__init__(1)
-        self.name, self.memory = name, SleepingMemory()
+        self.seconds, self.memory = STEP_UNITS[name] * unit_seconds, SleepingMemory(MOVE_UNITS * unit_seconds)
 
 
 class SleepingBackend(ds.BackendBase):
@@ -132,14 +135,14 @@ class SleepingBackend(ds.BackendBase):
         return resource.memory
 
 
-def short_chains(policy, task, wait, now, where: str) -> list[Figure]:
+def short_chains(policy, task, wait, now, unit_seconds: float, where: str) -> list[Figure]:
     start = now()
     chains = [[policy.enqueue(task, np.zeros(ARRAY_BYTES, np.uint8))] for _ in range(CHAINS)]
     for chain in chains:
         for _ in range(CHAIN_STEPS - 1):
             chain.append(policy.enqueue(task, chain[-1]))
     wait()
-    ideal = CHAINS * CHAIN_STEPS / sum(1 / seconds for seconds in STEP_SECONDS.values())
+    ideal = CHAINS * CHAIN_STEPS * unit_seconds / sum(1 / units for units in STEP_UNITS.values())
     moved = [a.resource is not b.resource for chain in chains for a, b in itertools.pairwise(chain)]
     return [
         Figure(f"Short chains, {where}, over the ideal", (now() - start) / ideal, at_most=1.15),
@@ -150,27 +153,28 @@ def short_chains(policy, task, wait, now, where: str) -> list[Figure]:
 def short_chains_simulated() -> list[Figure]:
     task = ds.Task("step", staged=True).extend(simulated=lambda device, array: array + 1)
     devices = [
-        SimulatedDevice(name, seconds, memory=SimulatedMemory(ARRAY_BYTES / MOVE_SECONDS))
-        for name, seconds in STEP_SECONDS.items()
+        SimulatedDevice(name, seconds, memory=SimulatedMemory(ARRAY_BYTES / MOVE_UNITS))
+        for name, seconds in STEP_UNITS.items()
     ]
     simulator = Simulator(devices, noise=NOISE)
     with ds.EarliestFinishPolicy(simulator.resources, backend=simulator) as policy, simulator:
-        return short_chains(policy, task, simulator.drain, simulator.now, "simulated")
+        return short_chains(policy, task, simulator.drain, simulator.now, 1.0, "simulated")
 
 
-def short_chains_on_threads() -> list[Figure]:
+def short_chains_on_threads(unit_seconds: float) -> list[Figure]:
     def step(device, array):
-        time.sleep(STEP_SECONDS[device.name])
+        time.sleep(device.seconds)
         return array + 1
 
     task = ds.Task("step", staged=True).extend(sleeping=step)
     with (
-        SleepingDevice("fast") as fast,
-        SleepingDevice("slow") as slow,
+        SleepingDevice("fast", unit_seconds) as fast,
+        SleepingDevice("slow", unit_seconds) as slow,
         ds.EarliestFinishPolicy([fast, slow], backend=SleepingBackend()) as policy,
     ):
         wait = policy.submission_group().wait
-        return short_chains(policy, task, wait, time.perf_counter, "on threads that sleep")
+        where = f"on threads that sleep {unit_seconds * 1e3:g} and {unit_seconds * 2e3:g} ms"
+        return short_chains(policy, task, wait, time.perf_counter, unit_seconds, where)
 
 
 def main():
@@ -181,7 +185,8 @@ def main():
             urgent_task(),
             *map(intermediates, ([1, 1], [1, 2, 4, 20])),
             *short_chains_simulated(),
-            *short_chains_on_threads(),
+            *short_chains_on_threads(0.02),
+            *short_chains_on_threads(0.004),
         ]
     )
 

@@ -2,7 +2,9 @@
 
 import math
 import random
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -161,6 +163,24 @@ def test_a_queue_leaves_a_device_that_slows_and_says_why():
     assert rig.seconds < 145
     assert sum(each.submitted for each in rig.policy.stats().values()) == 200
     assert any("'b' is running late, and would have finished it in" in each.explain() for each in submissions)
+
+
+def test_a_task_leaves_a_real_thread_that_is_stuck():
+    gate, quick = threading.Event(), ds.Task("quick", cpu=int)
+    with (
+        ThreadPoolExecutor(1) as a,
+        ThreadPoolExecutor(1) as b,
+        ds.EarliestFinishPolicy({"a": a, "b": b}) as policy,
+    ):
+        policy.submit(ds.Task("stuck", cpu=gate.wait).options(on="a"), 30)
+        try:
+            submissions = [policy.submit(quick) for _ in range(20)] + [
+                policy.enqueue(quick) for _ in range(20)
+            ]
+            assert all(each.wait(10) for each in submissions)
+        finally:
+            gate.set()
+    assert {each.resource_name for each in submissions} == {"b"}
 
 
 @pytest.mark.parametrize("warm_up_calls", [0, 10])

@@ -25,7 +25,7 @@ class Mover:
 
     def __init__(self, candidates: Sequence[Candidate], schedule: Schedule) -> None:
         self._candidates, self._schedule = candidates, schedule
-        self._has_run_dry = False
+        self._may_steal = False  # Whether idle resources should look at the others' queues.
         self._troubled: dict[Candidate, None] = {}
         self._check_at = math.inf  # For late resources.
         self._behind_seconds = 0.0  # What is queued after the task on offer.
@@ -33,7 +33,7 @@ class Mover:
 
     def note_end(self, candidate: Candidate, *, is_troubled: bool) -> None:
         if self._schedule.queueing:
-            self._has_run_dry |= candidate.in_flight < candidate.concurrency
+            self._may_steal |= candidate.in_flight < candidate.concurrency
             if is_troubled and candidate in self._schedule.queueing:
                 self._troubled[candidate] = None
 
@@ -43,13 +43,14 @@ class Mover:
         troubled, self._troubled = self._troubled, {}
         if now >= self._check_at:
             troubled |= dict.fromkeys(filter(schedule.is_late, schedule.queueing))
+            self._may_steal = True  # Any overrun may be reason enough for a resource that is idle.
         for candidate in troubled:
             yield from self._offers_from(candidate, only_to_idle=False)
-        if self._has_run_dry:
+        if self._may_steal:
             longest = heapq.nlargest(_QUEUES_SEARCHED, schedule.queueing, key=schedule.outlook)
             for candidate in longest:
                 yield from self._offers_from(candidate, only_to_idle=True)
-        self._has_run_dry = False
+        self._may_steal = False
 
         if not schedule.queueing:
             self._check_at = math.inf

@@ -16,8 +16,10 @@ from dselect.timing.model import Model
 
 # Ranking visits every pending task. Each task pays for this many visits when it comes and when it goes,
 _VISITS_PER_TASK = 2
-# and a graph of this size can always be ranked.
-_FREE_VISITS = 64
+# and a new graph or a surprise pays for this many.
+_FREE_VISITS = 96
+# Pricing takes about as long as this many.
+_PRICING_VISITS = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -62,7 +64,7 @@ class Pending:
 
     def add(self, request: Request, graph: Graph) -> None:
         if len(graph) == 1:
-            self._credit = self._ranked_count = 0
+            self._credit, self._ranked_count = _FREE_VISITS, 0
             self._ranked_seconds = self._placed_seconds = 0.0
             self._lowest_priority = request.priority
         self._credit += _VISITS_PER_TASK
@@ -106,15 +108,20 @@ class Pending:
     def refresh(self, graph: Graph, *, is_growing: bool) -> None:
         """Rank again if that is due and paid for. While tasks arrive, more are likely on their way."""
         count = len(graph)
-        if not count or (count == len(self._ranks) and self._ranked_surprises == self._estimator.surprises):
+        is_surprised = self._ranked_surprises != self._estimator.surprises
+        if not count or (count == len(self._ranks) and not is_surprised):
             return
-        if count < 2 * self._ranked_count if is_growing else count > self._credit + _FREE_VISITS:
+        if is_growing:
+            if count < 2 * self._ranked_count:
+                return
+        elif (credit := self._credit - count - _PRICING_VISITS) + is_surprised * _FREE_VISITS < 0:
             return
-        if not is_growing:
-            self._credit = max(self._credit - count, 0)
+        else:
+            self._credit = max(credit, 0)
         estimates = {request: self._estimate(request) for request in graph.unplaced()}
         self._ranks = ranks = rank(estimates, sum(map(workers, self._candidates)))
-        self._reprice(Counter(estimates.values()))
+        if count > 1 and len(self._candidates) > 1:
+            self._reprice(Counter(estimates.values()))
         for position, request in enumerate(ranks):
             graph.set_rank(request, count - position)
         for request, node in self._nodes.items():
