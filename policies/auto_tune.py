@@ -24,10 +24,11 @@ class AutoTunePolicy(LearningPolicy):
 
     def _choose(self, decision: Decision, request: Request) -> Forecast | None:
         chosen = self._fastest(decision, self._forecast_offer(decision, request))
-        # Nobody is held up while an enqueued task waits here, and not in a resource's queue.
-        if chosen and request.is_enqueued and request.can_wait and _is_too_early(decision, chosen):
-            return None
-        return chosen
+        if chosen is None or not request.can_wait:
+            return chosen
+        # An enqueued task holds nobody up by waiting, and a variant cannot be changed once it is queued.
+        may_wait = request.is_enqueued or chosen.profile.variant is not None
+        return None if may_wait and _is_too_early(decision, chosen) else chosen
 
     def _fastest(self, decision: Decision, on_offer: list[Forecast]) -> Forecast | None:
         timed = [each for each in on_offer if each.is_timed]

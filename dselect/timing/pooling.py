@@ -18,6 +18,10 @@ _TWIN_VARIANCE = 0.1**2
 _TASK_VARIANCE = 0.4**2
 # A prediction from very different calls may be off severalfold.
 _DISTANT_VARIANCE = 1.0
+# Whether a task's calls tell anything of each other shows only after some have run.
+_UNPROVEN_VARIANCE = 4.0
+# A first run that took this many times the usual time included a build.
+_LIKELY_BUILD = 8.0
 # A moving mean gains nothing from more timings than this.
 _MOST_TIMINGS = 8
 _MOST_COMPARISONS = 64
@@ -105,18 +109,19 @@ def _beliefs(family: Family, case: Case, profiles: Sequence[Profile]) -> dict[st
     usual_size = family.sizes.usual if case.size is None else None
     # Timings of other keys agree on what is usual, but not on how this key departs from it.
     most_similar = 1 if any(profile.has_succeeded(case) for profile in profiles) else _MOST_TIMINGS
+    of_new_keys = family.scatter.of_new_keys + _UNPROVEN_VARIANCE / (family.runs or _MOST_TIMINGS**2)
     for profile in profiles:
         basis, seconds, _ = profile.predict(case, usual_size)
         if basis is Basis.NOTHING:
             continue
         if basis is Basis.SAME_CALLS:
             variance = family.scatter.of_repeats / min(case.series[profile].runs, _MOST_TIMINGS)
-        elif basis is Basis.FIRST_RUN and profile.has_succeeded(case):
-            variance = family.scatter.of_repeats
+        elif (first := profile.first_run_seconds(case)) and first < _LIKELY_BUILD * seconds:
+            seconds, variance = first, family.scatter.of_repeats
         elif basis is Basis.DISTANT_CALLS:
             variance = _DISTANT_VARIANCE
         else:
-            variance = family.scatter.of_new_keys / min(profile.timings or _MOST_TIMINGS, most_similar)
+            variance = of_new_keys / min(profile.timings or _MOST_TIMINGS, most_similar)
         twins = by_identity.setdefault(profile.candidate.identity, {})
         twins[profile] = Belief(math.log(seconds), variance)
     return by_identity

@@ -186,8 +186,12 @@ class Profile:
         first = self._first_run[0].work
         return all(1 / REACH <= ratio <= REACH for ratio in map(truediv, case.work or (), first or ()))
 
+    def first_run_seconds(self, case: Case) -> float | None:
+        """The time that was disregarded, if it was this case's."""
+        return self._first_run[1] if self._first_run is not None and self._first_run[0] is case else None
+
     def has_succeeded(self, case: Case) -> bool:
-        return self in case.series or (self._first_run is not None and self._first_run[0] is case)
+        return self in case.series or self.first_run_seconds(case) is not None
 
     def _guess_from_first_run(self, case: Case) -> tuple[Basis, float, float]:
         if self._first_run is None:

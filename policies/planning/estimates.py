@@ -16,6 +16,8 @@ from dselect.timing.pooling import Pool
 # resource has come near.
 UNTRIED_DOUBT = 2.0
 DISTANT_DOUBT = 8.0
+# Without `work`, any new key may be of such a size, if new keys have been off by this factor.
+_ERRATIC_DOUBT = 2.5
 
 # Estimates are made anew once the timings have grown by this share, or by this number.
 _STALE_SHARE = 0.125
@@ -104,13 +106,14 @@ class Estimator:
         is_distant = bool(tried) and not any(each.has_run_near(case) for each in profiles)
         is_repeat = any(each.has_succeeded(case) for each in profiles)
         doubt = math.exp(math.sqrt(family.scatter.of_repeats if is_repeat else family.scatter.of_new_keys))
+        is_unsized = case.work is None and not is_repeat and doubt > _ERRATIC_DOUBT
         fastest = min(seconds, key=seconds.__getitem__)
         return Estimate(
             seconds=seconds,
             fastest=fastest,
             best_seconds=seconds[fastest],
             machine_seconds=1 / sum([workers(candidate) / each for candidate, each in seconds.items()]),
-            doubt=doubt * DISTANT_DOUBT if is_distant else doubt,
+            doubt=doubt * DISTANT_DOUBT if is_distant or is_unsized else doubt,
             untried=frozenset([each for each in seconds if each.identity not in tried]),
             blind=frozenset(blind),
             is_known=bool(tried),

@@ -18,6 +18,8 @@ from dselect.timing.model import Model
 _VISITS_PER_TASK = 2
 # and a new graph or a surprise pays for this many.
 _FREE_VISITS = 96
+# A task that takes long pays for more, at about 1% of its time.
+_VISITS_PER_SECOND, _MOST_VISITS_PER_TASK = 1000, 32
 # Pricing takes about as long as this many.
 _PRICING_VISITS = 32
 
@@ -73,8 +75,9 @@ class Pending:
             graph.set_rank(request, min([each.rank for each in inputs]))
 
     def remove(self, request: Request) -> Rank | None:
-        self._credit += _VISITS_PER_TASK
-        self._nodes.pop(request, None)
+        node = self._nodes.pop(request, None)
+        visits = int(_VISITS_PER_SECOND * node.estimate.machine_seconds) if node else 0
+        self._credit += min(_VISITS_PER_TASK + visits, _MOST_VISITS_PER_TASK)
         if rank := self._ranks.pop(request, None):
             self._placed_seconds += rank.work_seconds
         return rank

@@ -62,7 +62,10 @@ class Trials:
 def _regret(rival: Forecast, best: Forecast, estimate: Estimate) -> float:
     if rival.is_timed:
         return rival.seconds - best.seconds
-    seconds = estimate.seconds.get(rival.candidate, math.inf) + rival.transfer_seconds
+    seconds = estimate.seconds.get(rival.candidate, math.inf)
+    seconds = (
+        seconds * (1.0 if rival.candidate in estimate.blind else estimate.doubt) + rival.transfer_seconds
+    )
     if rival.basis is Basis.FIRST_RUN:  # Which may have included a build.
         seconds = min(seconds, (1 + LIKELY_REGRET) * best.seconds)
     return seconds - best.seconds
