@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dselect.gemm import gemm, resident
-from dselect.gemm.device import gpu, runner
+from dselect.gemm.device import gpu, panels, runner
 from dselect.opencl.copier import Copier
 from dselect.opencl.pool import SMALLEST_BYTES, BufferPool, size_class
 from dselect.opencl.session import Session
@@ -111,6 +111,20 @@ def test_any_array_may_already_lie_on_the_device(queue, small_slices, monkeypatc
     record(monkeypatch, Copier, "download", lambda: copies.append("down"))
     launch(queue, moved)
     assert ("up" in copies, "down" in copies) == ("c" not in names, "out" not in names)
+
+
+@pytest.mark.parametrize(
+    "shape", [(300, 40, 50), (40, 600, 50), (5, 6, 4000)], ids=["rows", "columns", "depth"]
+)
+def test_arrays_on_the_device_may_be_streamed_in_panels_too(queue, monkeypatch, shape):
+    cut = panels.largest_panel
+    monkeypatch.setattr(panels, "largest_panel", lambda *args: cut(*args[:3], 2**15))
+    epilogue = swiglu(normal((shape[1] // 2,)))
+    product = random_product(*shape, alpha=0.125, beta=2, c=normal((1, *shape[:2])), epilogue=epilogue)
+    product = replace(with_masks(product, 8, share=0.9), a=product.a)
+    views = {name: on_device(queue, getattr(product, name)) for name in ("a", "b", "c", "out")}
+    assert runner.multiply(queue, replace(product, **views), SMALL) is None
+    assert_right(replace(product, out=np.asarray(views["out"])), epilogue)
 
 
 def test_an_output_that_is_only_written_is_never_uploaded(queue, monkeypatch):

@@ -78,6 +78,16 @@ class DeviceView:
         shape, strides = zip(*kept, strict=True) if kept else ((), ())
         return replace(self, shape=shape, strides=strides, offset=self.offset + moved_bytes // self.itemsize)
 
+    def __setitem__(self, index: Any, values: NDArray[Any]) -> None:
+        """Upload a few contiguous rows, one at a time."""
+        import pyopencl as cl
+
+        target = self[index]
+        for row in np.ndindex(target.shape[:-1]):
+            data = np.ascontiguousarray(values[row], self.dtype)
+            offset_bytes = target[row].offset * self.itemsize
+            cl.enqueue_copy(self.queue, self.buffer, data, dst_offset=offset_bytes).wait()
+
     def broadcast_to(self, shape: tuple[int, ...]) -> DeviceView:
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=shape, strides=(0,) * (len(shape) - self.ndim) + tuple(strides))

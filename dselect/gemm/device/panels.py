@@ -80,7 +80,7 @@ def _sum_over_depth(product: Product, cuts: list[slice], multiply: Callable[[Pro
     real = np.promote_types(product.dtype, np.float32)
     sums = np.zeros((product.batch, product.m, product.n), real)
     for cut in cuts:
-        a, b = product.a[..., cut].astype(real, copy=False), product.b[:, cut].astype(real, copy=False)
+        a, b = np.asarray(product.a[..., cut], real), np.asarray(product.b[:, cut], real)
         part = Product(a, b, np.empty_like(sums))
         if product.a_mask is not None:
             block = math.gcd(product.mask_block, cut.start)
@@ -94,10 +94,11 @@ def _sum_over_depth(product: Product, cuts: list[slice], multiply: Callable[[Pro
     with np.errstate(all="ignore"):
         sums *= product.alpha
         if product.c is not None:
-            sums += product.beta * product.c.astype(real)
-        product.out[...] = product.epilogue(sums) if product.epilogue else sums
+            sums += product.beta * np.asarray(product.c, real)
+        result = (product.epilogue(sums) if product.epilogue else sums).astype(product.out.dtype)
     if product.out_mask is not None:
-        zero_dead_blocks(product.out, product.out_mask, product.mask_block)
+        zero_dead_blocks(result, product.out_mask, product.mask_block)
+    product.out[...] = result
 
 
 def _cuts(size: int, step: int) -> list[slice]:
