@@ -34,6 +34,22 @@ def _(resource, x):
     return "tiled"
 
 
+@ds.task
+@functools.cache
+def negate(x):
+    return -x
+
+
+@negate.register("cpu", variant="subtracted")
+def _(x):
+    return 0 - x
+
+
+@negate.register("manual")
+def _(resource, x):
+    return "tiled"
+
+
 @pytest.fixture
 def policy():
     with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, ds.EarliestFinishPolicy([a, b]) as policy:
@@ -61,6 +77,9 @@ def test_a_decorated_task_pickles():
     assert pickle.loads(pickle.dumps(square)) is square
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, ds.FixedResourcePolicy([pool]) as policy:
         assert policy.submit_and_wait(square.options(priority=1), 4) == 16
+        with ds.AutoTunePolicy([pool]) as tuning:
+            ran = [tuning.submit(negate, 1) for _ in range(6)]
+    assert {(each.variant, each.result()) for each in ran} == {("default", -1), ("subtracted", -1)}
 
 
 def test_the_executor_serves_asyncio_and_dask(policy):

@@ -291,3 +291,45 @@ def test_a_waiting_caller_hands_its_own_job_over():
         backend.finish()
     assert caller.answer().resource == "a"
     backend.finish()
+
+
+def test_two_retries_can_trade_places():
+    simulator = Simulator([SimulatedDevice("a", 0.1), SimulatedDevice("b", 0.1)])
+    with ds.DynamicLoadPolicy(simulator.resources, backend=simulator, capacity=1) as policy, simulator:
+        retried = [policy.submit(flaky([ds.DeviceError()])) for _ in range(2)]
+    assert ([each.result(0) for each in retried], simulator.now()) == (["b", "a"], 0.1)
+
+
+@pytest.mark.parametrize("call", ["submit", "enqueue"])
+def test_a_pool_can_cancel_its_futures_while_tasks_wait_for_it(call):
+    pool, task = ThreadPoolExecutor(1), ds.Task("t", cpu=int)
+    with ds.DynamicLoadPolicy([pool], capacity=2) as policy:
+        release, queued = block(policy), policy.submit(task)
+        waiting = Caller(policy, task) if call == "submit" else policy.enqueue(task)
+        pool.shutdown(wait=False, cancel_futures=True)
+        assert queued.cancelled()
+        assert "after shutdown" in str((waiting.answer() if call == "submit" else waiting).exception(10))
+        release.set()
+
+
+def test_callers_do_not_pass_an_older_enqueued_task_under_a_planning_policy(manual):
+    policy = ds.EarliestFinishPolicy(["a"], backend=manual, capacity=1)
+    policy.submit(TASK)
+    policy.enqueue(TASK, "older")
+    caller = Caller(policy, TASK, "newer")
+    manual.finish()
+    assert [job.args for job in manual.jobs] == [("older",)]
+    manual.finish()
+    caller.answer()
+
+
+def test_a_graph_that_a_task_enqueues_is_planned_like_any_other():
+    started, step = [], ds.Task("step", cpu=lambda name, *_: started.append(name))
+
+    def build():
+        for _ in range(200):
+            policy.enqueue(step, "second", policy.enqueue(step, "first"))
+
+    with ThreadPoolExecutor(1) as pool, ds.EarliestFinishPolicy([pool]) as policy:
+        policy.submit(ds.Task("build", cpu=build))
+    assert started.index("second") <= 16

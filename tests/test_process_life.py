@@ -131,3 +131,14 @@ def test_a_dropped_policy_finishes_its_work_and_its_threads_end():
     assert [submission.result(10) for submission in submissions] == [1] * 4
     del submissions
     eventually(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before)
+
+
+def test_exit_finishes_a_chain_on_a_process_pool_that_was_imported_late():
+    done = python("""
+        from concurrent.futures import ProcessPoolExecutor
+        policy, last = ds.RoundRobinPolicy([ProcessPoolExecutor(1)]), 0
+        for _ in range(5):
+            last = policy.enqueue(ds.Task("abs", cpu=abs), last)
+        last.add_done_callback(lambda last: print(last.result()))
+    """)
+    assert done.stdout == "0\n"

@@ -9,6 +9,8 @@ from collections.abc import Callable
 class Agenda(deque[Callable[["Agenda"], object]]):
     """Steps for one thread. A step adds what follows from it, so a chain of any length needs no recursion."""
 
+    may_hand_over = True
+    """False while this thread holds a lock that a back end's `submit` needs."""
     callbacks: deque[Callable[[Agenda], object]] | None = None
 
     def append_last(self, step: Callable[[Agenda], object]) -> None:

@@ -51,6 +51,7 @@ def enqueue(scheduler: Scheduler, agenda: Agenda, record: Record, inputs: list[S
             f"task {record.name!r} was not accepted: wait for some results before enqueueing more"
         )
     record.is_enqueued = True
+    record.can_wait |= scheduler.plans_nested_work
     scheduler.admit(record.submission)
     if inputs:
         record.state, record.awaited = WAITING, dict.fromkeys(inputs)
@@ -71,7 +72,7 @@ def join(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller) -
     scheduler.check_open()
     placer = scheduler.placer
     if caller.is_coroutine:
-        placer.welcome_back(caller.thread)
+        placer.restore(caller.thread)
     elif caller.thread in placer.callers.on_thread:
         placer.pass_over(caller.thread)  # Its coroutines cannot move while it blocks.
     placer.callers.add(record, caller)
@@ -82,17 +83,14 @@ def join(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller) -
 def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller) -> bool:
     """True if a woken caller's task has a place. That is then final, but for a launcher on its loop."""
     placer, callers = scheduler.placer, scheduler.placer.callers
-    if caller.is_coroutine and placer.welcome_back(caller.thread):
+    if caller.is_coroutine and placer.restore(caller.thread):
         scheduler.rounds.run(agenda, passes_refused=False)
     if caller.error is not None:
         raise caller.error
     if record in callers.offers:
-        if not record.is_launcher:  # Coroutines may wake in any order, but their tasks start in this one.
-            for earlier in callers.offers_to(caller.thread):
-                if not earlier.is_launcher and not callers.of[earlier].wakeup.is_abandoned():
-                    scheduler.accept(agenda, earlier)
-                if earlier is record:
-                    break
+        if not record.is_launcher:  # Callers may wake in any order, but their tasks start in this one.
+            for earlier in callers.offers_up_to(record):
+                scheduler.accept(agenda, earlier)
         elif not caller.is_coroutine or caller.thread != threading.get_ident():
             scheduler.accept(agenda, record)
         scheduler.rounds.follow_up(agenda)
@@ -113,7 +111,7 @@ def leave(scheduler: Scheduler, agenda: Agenda, record: Record) -> None:
         scheduler.cancel_now(agenda, record)
         return
     placer.turn_away(record, CancelledError())
-    placer.welcome_back(threading.get_ident())
+    placer.restore(threading.get_ident())
     scheduler.rounds.run(agenda, passes_refused=False)
 
 

@@ -88,6 +88,9 @@ class Attempt(Job):
 
     def start(self, agenda: Agenda) -> None:
         """Bring the arrays, if there are any, and then give the job to its back end."""
+        if not agenda.may_hand_over:
+            threading.Thread(target=Agenda([self.start]).run, name="dselect-handover").start()
+            return
         if not self.has_arrays and not self._bring():
             return
         # If the back end ends it on the spot, what follows joins this agenda instead of deepening the stack.
@@ -110,7 +113,7 @@ class Attempt(Job):
             return False
         try:
             have_arrived = arrays.bring(
-                self.candidate.memory, self.target, self._go_on, can_wait=not record.is_nested
+                self.candidate.memory, self.target, self._after_bringing, can_wait=not record.is_nested
             )
         except Exception as error:
             self.abandon(error)
@@ -121,7 +124,7 @@ class Attempt(Job):
             arrays.release()  # It was cancelled before `bring` had anything to undo.
         return False
 
-    def _go_on(self, error: BaseException | None) -> None:
+    def _after_bringing(self, error: BaseException | None) -> None:
         if error is not None:
             self.abandon(error)
         elif self._owner.note_arrays(self, True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
+from itertools import takewhile
 
 from dselect.core.record import Record
 from dselect.core.wakeups import Wakeup
@@ -51,6 +52,18 @@ class Callers:
 
     def offers_to(self, thread: int) -> list[Record]:
         return [record for record in self.offers if self.of[record].thread == thread]
+
+    def offers_up_to(self, record: Record) -> list[Record]:
+        """It, after the `Task`s offered before it whose callers are sure to come for them."""
+        thread, earlier = self.of[record].thread, []
+        for each in takewhile(lambda each: each is not record, self.offers):
+            caller = self.of[each]
+            is_coming = not caller.is_coroutine or (
+                caller.thread == thread and not caller.wakeup.is_abandoned()
+            )
+            if is_coming and not each.is_launcher:
+                earlier.append(each)
+        return [*earlier, record]
 
     def late_threads(self) -> set[int]:
         offered_by = time.monotonic() - OFFER_SECONDS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -48,6 +49,13 @@ class Closer:
         self._close_policy = close_policy
         self._close_impl = close_impl
         lifecycle.policies.add(self)
+
+    def note_resources(self) -> None:
+        targets = [each.target for each in self._scheduler.resources.candidates]
+        if (process := sys.modules.get("concurrent.futures.process")) is not None and any(
+            isinstance(target, process.ProcessPoolExecutor) for target in targets
+        ):
+            lifecycle.finish_before_process_pools(self)
 
     def close(self) -> None:
         scheduler = self._scheduler

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import reduce
-from types import FunctionType
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from dselect.core import keys
@@ -38,6 +40,8 @@ def task(function: Any = None, /, **options: Any) -> Any:
         raise TypeError(
             f"@task takes a function, not {function!r}: give options by keyword, as in name='blur'"
         )
+    if inspect.iscoroutinefunction(function):
+        raise TypeError(f"{function!r} is async, but a task runs on a worker: give an ordinary function")
     made = _FunctionTask(options.pop("name", None) or qualified_name(function), cpu=function, **options)
     made.take_place_of(function)
     return made
@@ -46,34 +50,51 @@ def task(function: Any = None, /, **options: Any) -> Any:
 def qualified_name(function: Callable[..., Any]) -> str:
     function = keys.unwrap(function)[0]
     module = getattr(function, "__module__", None) or type(function).__module__
-    name = getattr(function, "__qualname__", None) or keys.launcher_name(function)
-    return f"{module}.{name.removesuffix(_BEHIND_TASK)}"
-
-
-_BEHIND_TASK = ".__wrapped__"
+    return f"{module}.{getattr(function, '__qualname__', None) or keys.launcher_name(function)}"
 
 
 class _FunctionTask(Task):
-    """Pickle finds a function by its name, which now belongs to the task."""
+    """Pickle finds a function by its name, which the task has taken, or which is `_` and reused."""
 
     def take_place_of(self, function: Any) -> None:
         self.__wrapped__, self.__doc__ = function, function.__doc__
         self.__name__ = keys.launcher_name(function)
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
         self.__module__ = getattr(function, "__module__", None) or __name__
-        is_global = isinstance(function, FunctionType) and "<" not in function.__qualname__
-        if is_global and self._bearer_of_name() is not function:
-            function.__qualname__ += _BEHIND_TASK
+
+    def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if kind == "cpu" and not isinstance(target, ThreadPoolExecutor):  # It may be about to be pickled.
+            self._rename_functions()
+        return super().refusal(kind, target, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """By name where it can be, since functions that were registered as `_` have none of their own.
-
-        A cluster's workers do not have the client's `__main__`.
-        """
-        if self.__module__ != "__main__" and self._bearer_of_name() is self:
+        """By name where it can be, but a cluster's workers do not have the client's `__main__`."""
+        if self.__module__ != "__main__" and _bearer_of_name(self) is self:
             return self.__qualname__
+        self._rename_functions()
         return super().__reduce_ex__(protocol)
 
-    def _bearer_of_name(self) -> object:
-        module = sys.modules.get(self.__module__)
-        return reduce(lambda owner, part: getattr(owner, part, None), self.__qualname__.split("."), module)
+    def __getattr__(self, name: str) -> Any:
+        """Where the renamed functions are found, also in a process that has only imported the task."""
+        if name.startswith("<") and name in (functions := self._functions()):
+            return functions[name]
+        raise AttributeError(f"a Task has no attribute {name!r}")
+
+    def _functions(self) -> dict[str, Any]:
+        found = {f"<{kind}>": function for kind, function in self.implementations.items()}
+        for kind, variants in self.variants.items():
+            found |= {f"<{kind} {index}>": function for index, function in enumerate(variants.values())}
+        return found
+
+    def _rename_functions(self) -> None:
+        if isinstance(named := _bearer_of_name(self), _FunctionTask):
+            for name, function in named._functions().items():
+                if hasattr(function, "__qualname__") and _bearer_of_name(function) is not function:
+                    with suppress(AttributeError, TypeError):  # A bound method or a built-in.
+                        function.__qualname__ = f"{self.__qualname__}.{name}"
+                        function.__module__ = self.__module__
+
+
+def _bearer_of_name(value: Any) -> object:
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    return reduce(lambda owner, part: getattr(owner, part, None), value.__qualname__.split("."), module)

@@ -53,7 +53,7 @@ def pass_on(ended: Submission[Any], dependents: Iterable[Record], owner: Owner, 
         owners[record.owner] = None
         record.owner.take_input(agenda, record, ended)
     for each in owners:
-        each.go_on(agenda)
+        each.offer_waiting(agenda)
 
 
 def with_dependents(submissions: Iterable[Submission[Any]]) -> set[Submission[Any]]:

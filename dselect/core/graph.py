@@ -26,11 +26,14 @@ class Graph:
 
     def ready(self, on: Collection[Candidate] | None = None) -> Iterator[Request]:
         """The ready enqueued tasks by priority, rank and age; or those that can run `on` one of these."""
-        lanes = self._ready.lanes(is_planned=True)
-        if on is not None:
-            wanted = set(on)
-            lanes = [lane for lane in lanes if not wanted.isdisjoint(lane.candidates)]
-        return self._ready.in_order(lanes)
+        if on is None:
+            return self._ready.in_order(True)
+        wanted = set(on)
+        return (
+            self._ready.in_order(True, lambda lane: not wanted.isdisjoint(lane.candidates))
+            if on
+            else iter(())
+        )
 
     def unplaced(self) -> Sequence[Request]:
         """All enqueued tasks that are waiting or ready, each after its inputs."""
@@ -50,11 +53,12 @@ class Graph:
         if rank == record.rank or math.isnan(rank):
             return
         record.rank = rank
-        if (entry := getattr(record, "entry", None)) is not None:
-            lane = self._ready.lane_of.get(record)
-            records = cast(Candidate, record.candidate).unstarted if lane is None else lane.records
-            records.remove(entry)
-            records.add(record.make_entry())
+        if (lane := self._ready.lane_of.get(record)) is not None:
+            self._ready.discard(record)
+            self._ready.add(record, lane.candidates, lane.is_planned)
+        elif record.candidate is not None and hasattr(record, "entry"):
+            record.candidate.unstarted.remove(record.entry)
+            record.candidate.unstarted.add(record.make_entry())
 
     def replan_in(self, seconds: float) -> None:
         """Plan again within this time on the back end's clock, even if nothing ends."""

@@ -9,6 +9,7 @@ import gc
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Protocol
 
 from dselect.core import interrupts
@@ -39,15 +40,27 @@ class Closable(Protocol):
 
 policies: weakref.WeakSet[Closable] = weakref.WeakSet()
 exiting = False
+_on_process_pools: weakref.WeakSet[Closable] = weakref.WeakSet()
+_is_hooked_again = False
+_register_early_exit_hook = getattr(threading, "_register_atexit", atexit.register)
 
 
-def _finish_open_work() -> None:
+def _finish_open_work(policies: Iterable[Closable] = policies) -> None:
     global exiting
     exiting = True
     if any(policy.has_work() for policy in list(policies)):
         gc.collect()  # A job that nothing refers to can never end, so its policy must not be waited for.
     for policy in list(policies):
         policy.finish_at_exit()
+
+
+def finish_before_process_pools(policy: Closable) -> None:
+    """Their module's exit hook is newer than ours if it was imported after dselect, and so runs first."""
+    global _is_hooked_again
+    _on_process_pools.add(policy)
+    if not _is_hooked_again and not exiting:
+        _is_hooked_again = True
+        _register_early_exit_hook(lambda: _finish_open_work(_on_process_pools))
 
 
 def _close_policies() -> None:
@@ -63,7 +76,7 @@ def _disown_after_fork() -> None:
 
 # Executors stop taking work before `atexit` runs, so work is finished from the earlier hook that they use
 # themselves. Policies close only afterwards, when no other thread can still be using them.
-getattr(threading, "_register_atexit", atexit.register)(_finish_open_work)
+_register_early_exit_hook(_finish_open_work)
 atexit.register(_close_policies)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_after_fork)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -21,6 +22,15 @@ from dselect.core.record import Record
 from dselect.core.selection import PLACED, READY, Candidate, Request
 
 _in_flight = attrgetter("in_flight")
+
+
+class Offer(enum.Enum):
+    TAKEN = "it has left the queue"
+    REFUSED = "the policy will not place it now"
+    NO_ROOM = "all of its resources are full"
+
+
+TAKEN, REFUSED, NO_ROOM = Offer
 
 
 class Chooser(Protocol):
@@ -82,16 +92,15 @@ class Placer:
 
     # Offers.
 
-    def offer(self, agenda: Agenda, record: Record, among: Sequence[Candidate]) -> bool | None:
-        """Try once to place `record`. False if the policy refuses it, and None if there is no room."""
+    def offer(self, agenda: Agenda, record: Record, among: Sequence[Candidate]) -> Offer:
+        """Try once to place `record`."""
         awake = self._ledger.awake(among) if self._ledger.health.suspects else among
-        if self.retries:
-            failed_on = self.retries.get(record)
-            offered = [c for c in awake if c.in_flight + c.reserved - (c is failed_on) < c.capacity]
+        if self.retries and not record.tried:  # Were retries to count each other, two could wait for ever.
+            offered = [c for c in awake if c.in_flight + c.reserved < c.capacity]
         else:
             offered = [c for c in awake if c.in_flight < c.capacity]
         if not offered and not record.is_nested:
-            return None
+            return NO_ROOM
         try:
             chosen = self._select(record, offered or awake)
         except RuntimeError:
@@ -100,28 +109,28 @@ class Placer:
             log.exception("the retry of task %r goes to the least busy resource", record.name)
             chosen = None
         if chosen is None and record.can_wait:
-            return False
+            return REFUSED
         self._place(agenda, record, chosen, awake)
-        return True
+        return TAKEN
 
-    def offer_queued(self, agenda: Agenda, record: Record) -> bool | None:
-        """As `offer`, for a task whose caller is not here to see an error. True if it has left the queue."""
+    def offer_queued(self, agenda: Agenda, record: Record) -> Offer:
+        """As `offer`, for a task whose caller is not here to see an error."""
         caller = self.callers.of.get(record)
         if caller is not None and caller.is_coroutine:
             if caller.wakeup.is_abandoned():
                 self.turn_away(record, CancelledError())
-                return True
+                return TAKEN
             if caller.thread in self.callers.away:
                 self.discard(record)
                 self.callers.away[caller.thread].append(record)
                 caller.wakeup.send()
-                return True
+                return TAKEN
         lane = self.ready.lane_of.get(record)
         try:
             return self.offer(agenda, record, record.eligible if lane is None else lane.candidates)
         except RuntimeError as error:
             self._reject(agenda, record, error)
-            return True
+            return TAKEN
 
     def offer_again(self, agenda: Agenda, record: Record) -> None:
         """Move a placed task, if the policy would now choose another resource."""
@@ -182,12 +191,9 @@ class Placer:
         ))  # fmt: skip
         self.placements += 1
         self._ledger.open(record, candidate)
-        caller = self.callers.of.get(record)
-        if caller is not None and (
-            caller.is_coroutine or record.is_launcher or not candidate.backend.claims_jobs
-        ):
-            # A coroutine may be cancelled before it wakes, and a launcher needs its caller's thread. So may a
-            # back end, if this thread is inside its `job.finish`.
+        if (caller := self.callers.of.get(record)) is not None:
+            # The caller hands its task over itself. A coroutine may be cancelled before it wakes, and this
+            # thread may be a worker, inside the very back end that would get the job.
             self.callers.offers[record] = time.monotonic()
             caller.wakeup.send()
         else:
@@ -213,7 +219,7 @@ class Placer:
             record.submission._history.clear()
             set_aside.append(record)
 
-    def welcome_back(self, thread: int) -> bool:
+    def restore(self, thread: int) -> bool:
         set_aside = self.callers.away.pop(thread, ())
         for record in set_aside:
             if record.state is READY and record in self.callers.of:

@@ -159,6 +159,7 @@ class PolicyBase(ABC):
                 raise
             scheduler.ledger.subscribe(self.reports)
             scheduler.phase = Phase.OPEN
+        self.__closer.note_resources()
 
     @property
     def resources(self) -> list[Any]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from dselect.core.record import Record
 from dselect.core.selection import Candidate
-from dselect.core.sorted_set import SortedSet
+from dselect.core.sorted_set import Entry, SortedSet
 
 
 class Lane:
-    """The tasks that wait for the same resources. While those are full, none of them is looked at."""
+    """The tasks that wait for the same resources. While those are full, only the first is looked at."""
 
     __slots__ = ("candidates", "is_planned", "records")
 
@@ -27,37 +27,55 @@ class ReadyQueue:
 
     def __init__(self) -> None:
         self.lane_of: dict[Record, Lane] = {}
+        self.unplanned_count = 0
         self._lanes: dict[tuple[tuple[Candidate, ...], bool], Lane] = {}
+        self._heads: tuple[SortedSet[Record], SortedSet[Record]] = SortedSet(), SortedSet()
+        """The first of each lane, by `is_planned`."""
 
     def add(self, record: Record, candidates: tuple[Candidate, ...], is_planned: bool = False) -> None:
+        entry, heads = record.make_entry(), self._heads[is_planned]
         if (lane := self._lanes.get((candidates, is_planned))) is None:
             lane = self._lanes[candidates, is_planned] = Lane(candidates, is_planned)
-        lane.records.add(record.make_entry())
+            heads.add(entry)
+        elif entry < (head := lane.records.first()):
+            heads.remove(head)
+            heads.add(entry)
+        lane.records.add(entry)
         self.lane_of[record] = lane
+        self.unplanned_count += not is_planned
 
     def discard(self, record: Record) -> None:
-        if (lane := self.lane_of.pop(record, None)) is not None:
-            lane.records.remove(record.entry)
-            del record.entry
-            if not lane.records:
+        if (lane := self.lane_of.pop(record, None)) is None:
+            return
+        entry, heads = record.entry, self._heads[lane.is_planned]
+        del record.entry
+        self.unplanned_count -= not lane.is_planned
+        was_head = lane.records.first() is entry
+        lane.records.remove(entry)
+        if was_head:
+            heads.remove(entry)
+            if lane.records:
+                heads.add(lane.records.first())
+            else:
                 del self._lanes[lane.candidates, lane.is_planned]
 
-    def lanes(self, is_planned: bool) -> list[Lane]:
-        return [lane for lane in self._lanes.values() if lane.is_planned is is_planned]
+    def first(self, is_planned: bool) -> Record | None:
+        heads = self._heads[is_planned]
+        return heads.first()[1] if heads else None
 
-    def highest_priority(self, lanes: Iterable[Lane] | None = None) -> float:
-        firsts = [lane.records.first()[1] for lane in (self._lanes.values() if lanes is None else lanes)]
-        return max([record.priority for record in firsts], default=float("-inf"))
-
-    def in_order(self, lanes: Iterable[Lane], closed: set[Lane] | None = None) -> Iterator[Record]:
-        """Lazily, while the queue changes. A lane that the reader adds to `closed` gives no more."""
-        heads = [(lane.records.first(), lane) for lane in lanes if lane.records]
-        heapq.heapify(heads)
-        while heads:
-            entry, lane = heads[0]
-            if self.lane_of.get(entry[1]) is lane:
-                yield entry[1]
-            if (closed and lane in closed) or (following := lane.records.after(entry)) is None:
-                heapq.heappop(heads)
-            else:
-                heapq.heapreplace(heads, (following, lane))
+    def in_order(self, is_planned: bool, is_open: Callable[[Lane], bool] | None = None) -> Iterator[Record]:
+        """Lazily, while the queue changes. A lane gives no more once it is not open."""
+        heads = self._heads[is_planned]
+        behind: list[Entry[Record]] = []  # The next of each lane that has been read from.
+        entry = heads.first() if heads else None
+        while entry is not None:
+            lane = self.lane_of.get(record := entry[1])
+            if lane is not None and record.entry is entry and (is_open is None or is_open(lane)):
+                yield record
+                if (following := lane.records.after(entry)) is not None:
+                    heapq.heappush(behind, following)
+            while behind and behind[0][0] <= entry[0]:
+                heapq.heappop(behind)
+            entry = heads.after(entry)
+            if behind and (entry is None or behind[0][0] < entry[0]):
+                entry = behind[0]

@@ -28,11 +28,11 @@ class Owner(Protocol):
 
     def cancel(self, record: Record) -> bool: ...
 
-    def hasten(self, record: Record) -> bool: ...
+    def unblock(self, record: Record) -> bool: ...
 
     def take_input(self, agenda: Agenda, record: Record, ended: Submission[Any]) -> None: ...
 
-    def go_on(self, agenda: Agenda) -> None: ...
+    def offer_waiting(self, agenda: Agenda) -> None: ...
 
     def report_move(self, record: Record, move: staging.MoveReport) -> None: ...
 
@@ -132,8 +132,8 @@ class Record(Request):
     def cancel(self) -> bool:
         return self.owner.cancel(self)
 
-    def hasten(self) -> bool:
-        return self.owner.hasten(self)
+    def unblock(self) -> bool:
+        return self.owner.unblock(self)
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]:
         return [each for each in list(self.awaited or ()) if not each.done()]

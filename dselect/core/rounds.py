@@ -14,7 +14,7 @@ from dselect.core.failures import log
 from dselect.core.graph import Graph
 from dselect.core.handovers import Handovers
 from dselect.core.ledger import Ledger
-from dselect.core.placer import Chooser, Placer
+from dselect.core.placer import NO_ROOM, REFUSED, Chooser, Placer
 from dselect.core.ready_queue import Lane
 from dselect.core.record import Record
 from dselect.core.selection import PLACED, Candidate
@@ -115,58 +115,72 @@ class Rounds:
 
     def _offer_in_turn(self, agenda: Agenda, newcomer: Record) -> None:
         is_queued = newcomer in self._lane_of
-        is_first = not self._callers.offers and newcomer.priority > self._queue.highest_priority()
-        if newcomer.can_wait and not is_first:
+        firsts = self._queue.first(False), self._queue.first(True)
+        is_behind = any(first is not None and first.priority >= newcomer.priority for first in firsts)
+        if newcomer.can_wait and (is_behind or self._callers.offers):
             self._offer_waiting(agenda, False, newcomer)
         if not is_queued:
             self._placer.offer(agenda, newcomer, newcomer.eligible)
         elif newcomer in self._lane_of:
-            self.has_refused |= self._placer.offer_queued(agenda, newcomer) is False
+            self.has_refused |= self._placer.offer_queued(agenda, newcomer) is REFUSED
 
     def _offer_waiting(self, agenda: Agenda, passes_refused: bool, newcomer: Record | None = None) -> None:
-        """The policy orders the tasks that it plans. The others go first, unless they are less urgent."""
+        """The policy orders the tasks that it plans. Others go first if they are older or more urgent."""
         if self._callers.offers:
             for thread in self._callers.late_threads():
                 self._placer.pass_over(thread)
         if passes_refused:
             self.has_refused = False
-        graph, lanes = self._graph, self._queue.lanes(is_planned=False)
-        is_through = True
-        if lanes:
-            planned = () if graph is None else self._queue.lanes(is_planned=True)
-            down_to = self._queue.highest_priority(planned) if planned else -math.inf
-            is_through = self._offer_lanes(agenda, lanes, passes_refused, down_to, newcomer)
+        graph, queue = self._graph, self._queue
+        is_through = not queue.unplanned_count or self._offer_lanes(
+            agenda, False, passes_refused, newcomer, until=queue.first(True)
+        )
         if graph is not None and (graph._unplaced or graph._changes or self._handovers.unstarted):
             self._plan(agenda, graph)
         if not is_through:
-            self._offer_lanes(agenda, lanes, passes_refused, -math.inf, newcomer)
+            self._offer_lanes(agenda, False, passes_refused, newcomer)
 
     def _offer_lanes(
-        self, agenda: Agenda, lanes: list[Lane], passes_refused: bool, down_to: float, newcomer: Record | None
+        self,
+        agenda: Agenda,
+        is_planned: bool,
+        passes_refused: bool,
+        newcomer: Record | None = None,
+        until: Record | None = None,
     ) -> bool:
-        """False if it stopped at a task whose priority is below `down_to`."""
+        """False if it stopped at a task that comes after `until`."""
         closed: set[Lane] = set()
-        is_paid_for: bool | None = None
-        for record in self._queue.in_order(lanes, closed):
-            if record.priority < down_to:
+        is_affordable: bool | None = None
+        with_room: set[Candidate] | None = None
+
+        def is_open(lane: Lane) -> bool:
+            return lane not in closed and (with_room is None or not with_room.isdisjoint(lane.candidates))
+
+        for record in self._queue.in_order(is_planned, is_open):
+            if until is not None and _seniority(record) > _seniority(until):
                 return False
             lane = self._lane_of[record]
             if record is newcomer and lane.records.after(record.entry) is None:
                 continue  # Its own turn comes next.
-            is_placed = self._placer.offer_queued(agenda, record)
-            if is_placed is False:
+            offer = self._placer.offer_queued(agenda, record)
+            if offer is REFUSED:
                 self.has_refused = True
-                if is_paid_for is None:
-                    is_paid_for = passes_refused and self._pay_for(lanes)
-                if not is_paid_for:
+                if is_affordable is None:
+                    is_affordable = passes_refused and self._can_afford_all()
+                if not is_affordable:
                     closed.add(lane)
-            elif is_placed is None and not (record.tried and record.tried[-1] in lane.candidates):
-                closed.add(lane)  # A retry still has room of its own where it failed, and so may the next.
+            elif offer is NO_ROOM:
+                closed.add(lane)
+                if not (with_room := self._with_room()):
+                    break
         return True
 
-    def _pay_for(self, lanes: list[Lane]) -> bool:
+    def _with_room(self) -> set[Candidate]:
+        return {each for each in self.candidates if each.in_flight < each.capacity}
+
+    def _can_afford_all(self) -> bool:
         self._credit += REFUSALS_PER_EVENT
-        if self._credit < sum([len(lane.records) for lane in lanes]):
+        if self._credit < self._queue.unplanned_count:
             return False
         self._credit = 0.0
         return True
@@ -176,13 +190,14 @@ class Rounds:
             for request in self._policy.plan_impl(graph):
                 record = cast(Record, request)
                 if record in self._lane_of:
-                    self._placer.offer_queued(agenda, record)
+                    if self._placer.offer_queued(agenda, record) is NO_ROOM and not self._with_room():
+                        break
                 elif record.state is PLACED and self._handovers.can_take_back(record):
                     self._placer.offer_again(agenda, record)
         except Exception:
             name = type(self._policy).__name__
             log.exception("%s.plan_impl raised, so its tasks are offered in their own order", name)
-            self._offer_lanes(agenda, self._queue.lanes(is_planned=True), True, -math.inf, None)
+            self._offer_lanes(agenda, True, True)
         graph._changes.clear()
 
     def _recall_retries(self, agenda: Agenda) -> float:
@@ -211,3 +226,8 @@ class Rounds:
                 self._queue.add(record, idle)
                 self._placer.offer_queued(agenda, record)
         return soonest_seconds
+
+
+def _seniority(record: Record) -> tuple[float, bool, int]:
+    """The queue's order, without the ranks that only planned tasks have."""
+    return -record.priority, not record.tried, record.order

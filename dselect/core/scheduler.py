@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
-from functools import partial, wraps
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
+from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from dselect.core import dependencies, interrupts, retries
@@ -75,7 +76,7 @@ class Scheduler:
             policy, self.ledger, self.handovers, plans=plans, accept=self.accept, reject=self._reject
         )
         self.rounds = Rounds(policy, self.placer, self.ledger, self.handovers, Alarms(self))
-        self._ready = self.placer.ready.lane_of
+        self._lane_of = self.placer.ready.lane_of
 
     def inherited_ticket(self) -> int:
         """Work submitted by this policy's own work shares its ticket. Zero for any other caller."""
@@ -86,6 +87,12 @@ class Scheduler:
         # Work in flight may still submit the rest of itself while `close` waits for it.
         if self.phase is not OPEN and not (self.phase is Phase.CLOSING and self.inherited_ticket()):
             raise RuntimeError(f"this {self.name} {self.phase.value}")
+
+    @cached_property
+    def plans_nested_work(self) -> bool:
+        """With no capacity that a parent could hold, what it enqueues can wait for its turn in a plan."""
+        is_unlimited = all(each.capacity == math.inf for each in self.resources.candidates)
+        return is_unlimited and self.placer.graph is not None
 
     def locked(self, function: Callable[..., T], *args: Any) -> T:
         with self.lock:
@@ -100,7 +107,7 @@ class Scheduler:
     # From waiting to ready.
 
     def take_input(self, agenda: Agenda, record: Record, ended: Submission[Any]) -> None:
-        """One of `record`'s inputs has ended. `go_on` follows."""
+        """One of `record`'s inputs has ended. `offer_waiting` follows."""
         with self.lock:
             if record.state is not WAITING or record.awaited is None:
                 return
@@ -125,7 +132,7 @@ class Scheduler:
                 record.state = READY
                 parent = record.submission._parent
                 record.is_nested = parent is not None and not parent._has_called_back
-                record.can_wait = not record.is_nested
+                record.can_wait = not record.is_nested or self.plans_nested_work
                 if self.placer.graph is not None:
                     self.placer.graph._note(record)
                 self.placer.add(record)
@@ -133,7 +140,7 @@ class Scheduler:
                 if record.is_nested or self.rounds.has_refused:  # Those ahead of it may be going nowhere.
                     agenda.append(partial(self._offer_if_still_ready, record))
 
-    def go_on(self, agenda: Agenda) -> None:
+    def offer_waiting(self, agenda: Agenda) -> None:
         with self.lock:
             self.rounds.run(agenda)
 
@@ -141,14 +148,14 @@ class Scheduler:
 
     def queue_up(self, agenda: Agenda, record: Record) -> None:
         self.placer.add(record)
-        if self._ready[record].is_planned:
+        if self._lane_of[record].is_planned:
             self.rounds.run(agenda, passes_refused=False)
         else:
             self.rounds.run_for(agenda, record)
 
     def _offer_if_still_ready(self, record: Record, agenda: Agenda) -> None:
         with self.lock:
-            if record in self._ready and not self._ready[record].is_planned:
+            if record in self._lane_of and not self._lane_of[record].is_planned:
                 self.rounds.run_for(agenda, record)
 
     def accept(self, agenda: Agenda, record: Record) -> None:
@@ -174,7 +181,7 @@ class Scheduler:
             self._end(agenda, record, None, error, False)
 
     def has_waiting_tasks(self) -> bool:
-        return bool(self._ready or self.handovers.unstarted)
+        return bool(self._lane_of or self.handovers.unstarted)
 
     @transition
     def hear_alarm(self, agenda: Agenda) -> None:
@@ -182,7 +189,7 @@ class Scheduler:
 
     @transition
     def fail_ready_tasks(self, agenda: Agenda, error: Exception) -> None:
-        for record in list(self._ready):
+        for record in list(self._lane_of):
             self._reject(agenda, record, error)
 
     # From placed to running.
@@ -204,9 +211,9 @@ class Scheduler:
             self.ledger.report_move(record, move)
 
     @transition
-    def hasten(self, agenda: Agenda, record: Record) -> bool:
+    def unblock(self, agenda: Agenda, record: Record) -> bool:
         """A task or callback is about to wait for `record`, which must then not wait for it."""
-        if record in self._ready and not record.is_nested and self.inherited_ticket():
+        if record in self._lane_of and (record.can_wait if record.is_nested else self.inherited_ticket()):
             record.is_nested, record.can_wait = True, False
             self.placer.offer_queued(agenda, record)
             self.rounds.follow_up(agenda)
@@ -255,6 +262,9 @@ class Scheduler:
         if attempt.ended:
             return False
         record, candidate = attempt.record, attempt.candidate
+        if error is not None and isinstance(candidate.target, Executor):
+            # A pool cancels or fails its futures under the lock that its `submit` takes.
+            agenda.may_hand_over &= not isinstance(error, CancelledError | BrokenExecutor)
         submission = record.submission
         for wakeup in tuple(submission._wakeups):
             wakeup.prepare()
@@ -300,7 +310,7 @@ class Scheduler:
         self.placer.add(record)
         self.rounds.run(agenda)
         self._offer_if_still_ready(record, agenda)
-        if record in self._ready:
+        if record in self._lane_of:
             record.submission._wake_helpers()
             self.rounds.set_alarm(retries.PATIENCE_SECONDS)
 

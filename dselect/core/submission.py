@@ -26,7 +26,7 @@ class Unfinished(Protocol):
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]: ...
 
-    def hasten(self) -> bool:
+    def unblock(self) -> bool:
         """Do what the task needs of a thread that is about to wait for it. False if there was nothing."""
 
 
@@ -206,7 +206,7 @@ class Submission(Future[T]):
                         needed.pop()
                     elif inputs := record.unfinished_inputs():
                         needed += reversed(inputs)
-                    elif not record.hasten():
+                    elif not record.unblock():
                         wakeup.sleep(left)
                 finally:
                     first._wakeups.remove(wakeup)
