@@ -37,12 +37,12 @@ def take_results(record: Record) -> None:
 
 def inherit_failure(record: Record, ended: Submission[Any]) -> BaseException | None:
     """The error of an input, which is now `record`'s too. `None` if the input was cancelled."""
-    submission, error, failure = record.submission, ended._exception, ended._failure
+    submission, error = record.submission, ended._exception
     what = "was cancelled" if ended.cancelled() else "failed"
     submission._history.append([f"it did not run, because its input {ended._name!r} {what}"])
-    submission._failure = failure
-    if error is not None and failure is not None:
-        add_note(error, f"{failure.what}, so the tasks that depend on it did not run")
+    submission._failure, submission._origin = ended._failure, ended._origin
+    if error is not None:
+        add_note(error, f"{ended._origin}, so the tasks that depend on it did not run")
     return error
 
 

@@ -20,9 +20,9 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Failure:
     """An error that is logged unless somebody reads it, from its task or from any that waited for that."""
 
-    def __init__(self, task: str, resource: str | None, error: BaseException) -> None:
-        self.what = f"task {task!r} failed" + ("" if resource is None else f" on {resource!r}")
-        self._unread = error if isinstance(error, Exception) else None
+    def __init__(self, origin: str, error: Exception) -> None:
+        self._origin = origin
+        self._unread: Exception | None = error
 
     def mark_read(self) -> None:
         self._unread = None
@@ -30,7 +30,7 @@ class Failure:
     def log_if_unread(self) -> None:
         unread, self._unread = getattr(self, "_unread", None), None
         if unread is not None:
-            log.error("%s, and nobody read its error: %r", self.what, unread, exc_info=unread)
+            log.error("%s, and nobody read its error: %r", self._origin, unread, exc_info=unread)
 
     __del__ = log_if_unread
 

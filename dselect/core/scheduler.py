@@ -177,7 +177,7 @@ class Scheduler:
         if record in self.placer.callers.of:
             self.placer.turn_away(record, error)
         else:
-            record.submission._failure = self.failures.add(Failure(record.name, None, error))
+            self._note_failure(record.submission, f"task {record.name!r} failed", error)
             self._end(agenda, record, None, error, False)
 
     def has_waiting_tasks(self) -> bool:
@@ -284,7 +284,7 @@ class Scheduler:
                 submission._started = True
                 self._queue_again(agenda, record)
                 return True
-            submission._failure = self.failures.add(Failure(record.name, candidate.name, error))
+            self._note_failure(submission, f"task {record.name!r} failed on {candidate.name!r}", error)
         if not self._end(agenda, record, result, error, is_cancelled):
             self.rounds.run(agenda)
         return True
@@ -357,6 +357,11 @@ class Scheduler:
         else:
             self._retire(submission)
         return bool(dependents)
+
+    def _note_failure(self, submission: Submission[Any], origin: str, error: BaseException) -> None:
+        submission._origin = origin
+        if isinstance(error, Exception):
+            submission._failure = self.failures.add(Failure(origin, error))
 
     def _call_back(self, submission: Submission[Any], agenda: Agenda) -> None:
         try:

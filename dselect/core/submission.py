@@ -56,6 +56,8 @@ class Submission(Future[T]):
     variant: str | None = None
 
     _failure: Failure | None = None
+    _origin = ""
+    """Which task raised its error, and where."""
     _started = False
     _has_called_back = False
     _dependents: dict[Any, None] | None = None
