@@ -6,6 +6,7 @@ from collections import namedtuple
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
+import ml_dtypes
 import numpy as np
 import pytest
 from spaces import Card, CardArray, CardBackend, block, staged
@@ -258,3 +259,53 @@ def test_nothing_stays_on_the_device_after_failures_even_while_their_errors_are_
         assert card.memory.live_bytes == 0
     finally:
         gc.enable()
+
+
+def test_a_devices_array_that_is_handed_back_does_not_change_with_the_callers():
+    card = Card()
+    mine = CardArray(card.memory, block(1))
+    with on_cards(card) as policy:
+        kept = policy.submit_and_wait(ds.Task("same", staged=True).extend(card=lambda card, x: x), mine)
+    mine.values[:] = 2
+    assert kept.get()[0] == 1
+
+
+@pytest.mark.parametrize("dtype", ["T", "O", "M8[s]", "i1,f8", ml_dtypes.float8_e5m2])
+def test_a_result_of_any_dtype_is_kept_read_only(threads, dtype):
+    if dtype == "T" and np.__version__ < "2":
+        pytest.skip("strings of any length need NumPy 2")
+    array = np.arange(6).astype(dtype)
+    with on_cards(Card(), threads=threads) as policy:
+        for name in ("card0", "threads"):
+            kept = policy.submit_and_wait(staged("reverse", lambda x: x[::-1]).options(on=name), array).get()
+            assert kept.dtype == array.dtype
+            assert np.array_equal(kept, array[::-1])
+            assert not kept.flags.writeable
+
+
+def test_on_knows_a_named_tuple_as_a_resource_once_its_back_end_has_gone():
+    card = namedtuple("Card", "memory workers")(Card().memory, 1)
+
+    class TupleBackend(CardBackend):
+        def accepts(self, resource):
+            return resource is card
+
+    ds.RoundRobinPolicy([card], backend=TupleBackend()).close()
+    gc.collect()
+    assert card.memory.holds(ds.resident(block(1)).on(card))
+
+
+def test_on_refuses_a_resources_name():
+    with pytest.raises(TypeError, match="'card0': pass the resource itself"):
+        ds.resident(block(1)).on("card0")
+
+
+def test_a_back_end_can_evict_all_but_the_arguments_of_its_running_task():
+    card = Card()
+    evict = ds.Task("evict", staged=True).extend(card=lambda card, x: card.memory.evict_unused())
+    with on_cards(card) as policy:
+        used, unused = (policy.submit_and_wait(increment, block(value)) for value in (0, 1))
+        assert policy.submit_and_wait(evict, used)
+        assert not policy.submit_and_wait(evict, used)
+    assert (card.memory.downloads, card.memory.live_bytes) == ([2], 800)
+    assert unused.get()[0] == 2

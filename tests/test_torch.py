@@ -346,3 +346,14 @@ def test_compare_shows_pytorch_when_asked(torch, capsys, monkeypatch):
     assert main(["compare", "64,64,32", "--torch", "--json"]) == 0
     [case] = json.loads(capsys.readouterr().out)["cases"]
     assert case["results"][-1]["name"] in import_module("dselect.backends.torch").resources()
+
+
+def test_a_staged_task_that_writes_to_its_argument_fails(policy):
+    in_place = ds.Task("in place", torch=lambda device, x: x.relu_(), staged=True)
+    with pytest.raises(RuntimeError, match="'in place' wrote to a tensor argument"):
+        policy.submit_and_wait(in_place, np.ones(3, np.float32))
+
+
+def test_a_staged_result_keeps_the_names_of_pytorchs_tuples(policy):
+    largest = ds.Task("largest", torch=lambda device, x: x.max(0), staged=True)
+    assert policy.submit_and_wait(largest, np.float32([1, 3, 2])).indices.get() == 1

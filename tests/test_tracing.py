@@ -357,3 +357,17 @@ def test_a_browser_draws_the_moves_and_lists_what_the_clicked_task_waited_for(tm
     heading = texts.index(f"move of 1 kB (host \u2192 a) for {HOSTILE} came after")
     assert texts[heading + 1] == "data: move of 1 kB (b \u2192 host), ended as it started"
     assert "img" not in page.tags
+
+
+def test_a_move_outside_any_task_is_shown_once_as_the_programs(tmp_path):
+    device = SimulatedDevice("a", 1.0, memory=SimulatedMemory(1000))
+    simulator = Simulator([device])
+    make = ds.Task("make", staged=True).extend(simulated=lambda device: np.zeros(1000, "u1"))
+    first, second = (ds.RoundRobinPolicy(simulator.resources, backend=simulator) for _ in range(2))
+    with first, second, simulator, ds.Trace(first, second) as trace:
+        inside, after = first.enqueue(make), first.enqueue(make)
+        simulator.drain()
+        inside.result().get()
+    after.result().get()
+    moves = [each["args"] for each in slices(trace, tmp_path) if each["cat"] == "move"]
+    assert [(each["source"], each["bytes"], each["task"]) for each in moves] == [("a", 1000, "the program")]

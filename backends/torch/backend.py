@@ -79,7 +79,7 @@ class TorchBackend(DefaultBackend):
             with space.compute.run_to_end():
                 return implementation(resource, *args, **kwargs)
         except torch.OutOfMemoryError:
-            space.free_memory()  # A task runs once, but a retry or the next one will find room.
+            space.evict_unused()  # A task runs once, but a retry or the next one will find room.
             raise
 
     def close(self) -> None:
@@ -99,8 +99,20 @@ def _run_task(resource: torch.device, job: Job) -> None:
             torch.set_grad_enabled(caller.has_grad),
             devices.made_current(caller.streams.get(space_of(resource).resource)),  # The arguments' makers.
         ):
-            result = job.run()
+            versions = _argument_versions(job)
+            results = [job.run()]
+            if versions != _argument_versions(job):
+                raise RuntimeError(
+                    f"staged task {job.task.name!r} wrote to a tensor argument, which others share: "
+                    "write to its .clone(), or avoid the operation in place"
+                )
     except BaseException as error:
         job.fail(error)
     else:
-        job.finish(result)
+        job.finish(results.pop())  # A variable would keep the tensors allocated after their eviction.
+
+
+def _argument_versions(job: Job) -> list[int]:
+    """PyTorch has no read-only tensors, but counts the writes to each, except to those of inference mode."""
+    values = (*job.args, *job.kwargs.values()) if job.task.staged else ()
+    return [each._version for each in values if isinstance(each, torch.Tensor) and not each.is_inference()]

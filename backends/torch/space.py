@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dselect.backends.torch import devices
-from dselect.data import MemorySpace, mover
-from dselect.data.memory import memory_of
-from dselect.data.residents import running_observer
-from dselect.data.space import Array
+from dselect.data import MemorySpace
+
+Array = NDArray[Any]
 
 # Residents may fill this share of a device's memory. The rest is for the program's own tensors.
 MEMORY_SHARE = 0.5
@@ -68,10 +68,6 @@ class TorchSpace(MemorySpace):
             return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
         except ModuleNotFoundError:
             raise TypeError("NumPy has no bfloat16 of its own: run pip install ml_dtypes") from None
-
-    def free_memory(self) -> bool:
-        """Evict every resident that is not in use, after a failed allocation. True if there were any."""
-        return mover.free_all(memory_of(self), running_observer())
 
     def __str__(self) -> str:
         return "torch-cpu" if self.is_host else str(self.resource)

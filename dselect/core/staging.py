@@ -17,6 +17,9 @@ from dselect.core.errors import DeviceError
 class Memory(Protocol):
     """One memory space with its contents. Resources that share a space have the same object."""
 
+    watchers: list[Callable[[MoveReport], None]]
+    """They hear, on any thread, of the moves to and from it that no call's `on_move` does."""
+
     @property
     def name(self) -> str:
         """That of the resource that a policy last named with it."""
@@ -120,6 +123,8 @@ class ResidentBase:
 class _Data(Protocol):
     def resource_memory(self, space: Any, resource: Any, resource_name: str) -> Memory: ...
 
+    def evict_unused(self, space: Any) -> bool: ...
+
     def call_arrays(
         self,
         task: Any,
@@ -138,6 +143,11 @@ def _data() -> _Data:
 def memory_of(space: Any, resource: Any, resource_name: str = "") -> Memory | None:
     """The contents of what a back end's `memory_space` returned for the user's own `resource`."""
     return None if space is None else _data().resource_memory(space, resource, resource_name)
+
+
+def evict_unused(space: Any) -> bool:
+    """Not under a policy's lock."""
+    return _data().evict_unused(space)
 
 
 def has_arrays(task: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

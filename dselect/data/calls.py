@@ -12,6 +12,7 @@ from dselect.core.staging import Move
 from dselect.data import lookup, mover
 from dselect.data.adoption import space_holding
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
+from dselect.data.reports import running_observer
 from dselect.data.residents import Resident
 from dselect.data.results import Keeper, is_masked, kept_bytes
 from dselect.data.space import Array, MemorySpace
@@ -26,6 +27,10 @@ def resource_memory(space: MemorySpace, resource: Any, resource_name: str) -> Me
     memory.resource_name = resource_name or memory.resource_name
     lookup.remember(resource, space)
     return memory
+
+
+def evict_unused(space: MemorySpace) -> bool:
+    return mover.free_all(memory_of(space), running_observer())
 
 
 def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None) -> Any:
@@ -101,6 +106,7 @@ class StagedCall(UnstagedCall):
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None
     ) -> None:
         self._lent: list[Array] = []
+        self._adopted_ids: set[int] = set()
         super().__init__(name, args, kwargs, on_move)
         self._arrays = {each.copies: None for each in self._residents.values()}
         self._nbytes = sum(array.nbytes for array in self._arrays)
@@ -151,10 +157,12 @@ class StagedCall(UnstagedCall):
 
     def keep(self, result: Any, resource_name: str) -> Any:
         given = (*self._given_args, *self._given_kwargs.values())
-        pairs = zip((*self.args, *self.kwargs.values()), given, strict=True)
+        pairs = list(zip((*self.args, *self.kwargs.values()), given, strict=True))
         residents = {id(value): argument for value, argument in pairs if isinstance(argument, Resident)}
+        lent_ids = {id(value) for value, argument in pairs if id(argument) in self._adopted_ids}
         memory, origin = self._memory, f"task {self.name!r} on {resource_name!r}"
-        result = Keeper(None if memory is None else memory.space, origin, self._lent, residents).keep(result)
+        space = None if memory is None else memory.space
+        result = Keeper(space, origin, self._lent, lent_ids, residents).keep(result)
         self.result_bytes = kept_bytes(result)
         if memory is not None:
             if len(memory.last_sizes) >= MOST_REMEMBERED_TASKS:
@@ -179,12 +187,13 @@ class StagedCall(UnstagedCall):
         if (space := space_holding(value)) is not None:
             space.wait_for(value)
             found = Resident.adopt(space, value)
+            self._adopted_ids.add(id(value))
         elif isinstance(value, np.ndarray):
             if is_masked(value):
                 raise TypeError(
                     f"staged task {self.name!r} was given a masked array: pass its data and its mask"
                 )
-            found = Resident(Copies(value.shape, value.dtype, _read_only(value)))
+            found = Resident(Copies(value.shape, value.dtype, mover.read_only(value)))
         else:
             return None
         if found.host is not None:
@@ -264,9 +273,3 @@ def _route(array: Copies, target: Memory | None) -> list[Move]:
         Move(source.memory, None, array.nbytes, array.download is not None) for source in array.sources()[:1]
     ]
     return moves if _own(target) is None else [*moves, Move(None, target, array.nbytes)]
-
-
-def _read_only(array: Array) -> Array:
-    view = array.view(np.ndarray)
-    view.flags.writeable = False
-    return view

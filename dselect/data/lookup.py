@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from dselect.core.backend import backend_for
@@ -21,8 +20,12 @@ class _AnyKind:
 
 def remember(resource: Any, space: MemorySpace) -> None:
     key, forget = id(resource), _seen.pop
-    with suppress(TypeError):  # It cannot be weakly referenced.
-        _seen[key] = weakref.ref(resource, lambda _: forget(key, None)), weakref.ref(space)
+    try:
+        lifetime = weakref.ref(resource, lambda _: forget(key, None))
+    except TypeError:  # Such as a named tuple. The space keeps it alive, so that its `id` is not reused.
+        vars(space).setdefault("_dselect_resources", {})[key] = resource
+        lifetime = weakref.ref(space, lambda _: forget(key, None))
+    _seen[key] = lifetime, weakref.ref(space)
 
 
 def space_and_target(resource: Any) -> tuple[MemorySpace | None, Any]:
@@ -34,5 +37,8 @@ def space_and_target(resource: Any) -> tuple[MemorySpace | None, Any]:
         return scope.backend.memory_space(scope.target), scope.target
     if (space := backend_for(resource, _AnyKind()).memory_space(resource)) is not None:
         return space, resource
-    seen = _seen.get(id(resource))
-    return seen[1]() if seen else None, None
+    if seen := _seen.get(id(resource)):
+        return seen[1](), None
+    if isinstance(resource, str):
+        raise TypeError(f"on() was given the name {resource!r}: pass the resource itself, or call get()")
+    return None, None

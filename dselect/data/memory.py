@@ -200,6 +200,7 @@ class Memory:
     def __init__(self, space: MemorySpace) -> None:
         self.space = space
         self.resource_name = ""
+        self.watchers: list[Observer] = []
         self.inward = Link(space)
         self.outward = Link(space)
         self.waiting: dict[Reservation, None] = {}

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dselect.core.failures import ask, drop_locals
+from dselect.core.failures import drop_locals
 from dselect.core.interrupts import shielded
 from dselect.core.staging import MoveReport
 from dselect.data import rules
 from dselect.data.memory import Copies, Memory, Observer, Reservation, Transfer, lock
+from dselect.data.reports import report
 from dselect.data.space import Array, MemorySpace
 
 
@@ -75,7 +76,16 @@ def tidy(memory: Memory, on_move: Observer | None) -> None:
 
 def sealed(array: Array) -> Array:
     """A view that cannot be made writable again. `array` itself, which may be the user's, is left alone."""
-    return as_strided(array, writeable=False)
+    if array.dtype.hasobject:  # References cannot be seen as bytes, so these have only their flag.
+        return read_only(array)
+    # As bytes, since the array interface cannot describe every dtype.
+    return as_strided(array.view(f"V{array.itemsize}"), writeable=False).view(array.dtype)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view(np.ndarray)
+    view.flags.writeable = False
+    return view
 
 
 def downloaded(space: MemorySpace, array: Copies, value: Any) -> Array:
@@ -214,11 +224,8 @@ def _copy(transfer: Transfer, started_at: float | None) -> None:
     elif cause is not None and source is not None:
         error = source.fault(f"{array} cannot be read from {source.name!r}", cause)
     transfer.error = error
-    if transfer.on_move is not None:
-        ask(
-            transfer.on_move,
-            MoveReport(source, target, array.nbytes, started_at, ended_at, transfer.is_eviction, error),
-        )
+    move = MoveReport(source, target, array.nbytes, started_at, ended_at, transfer.is_eviction, error)
+    report(move, transfer.on_move)
 
 
 def _attempt(transfer: Transfer) -> Iterator[tuple[Any, BaseException | None]]:

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dselect.core.context import local, record_transfer
-from dselect.core.failures import ask
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
 from dselect.data.adoption import host_view, space_holding
 from dselect.data.lookup import space_and_target
-from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of, next_use
+from dselect.data.memory import Copies, Copy, Memory, Reservation, lock, memory_of, next_use
+from dselect.data.reports import report, running_observer
 from dselect.data.space import Array, MemorySpace
 
 T = TypeVar("T")
@@ -173,8 +173,8 @@ class Resident(ResidentBase):
             if not is_view and not self.copies.is_at_hand(memory):
                 move = MoveReport(None, memory, self.nbytes, started_at, space.read_clock())
                 record_transfer(move.ended_at - started_at, self.nbytes)
-                if on_move is not None and nbytes:
-                    ask(on_move, move)
+                if nbytes:
+                    report(move, on_move)
             mover.make_room(memory, nbytes, on_move)  # Packing may have padded it.
             with lock:
                 return memory.add(self.copies, nbytes, value, key)
@@ -209,12 +209,6 @@ def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:
     copy = distinct.astype(dtype, order="K")
     copy.flags.writeable = False
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
-
-
-def running_observer() -> Observer | None:
-    """Whom the task that this thread is running reports its moves to."""
-    scope = local.scope
-    return None if scope is None or scope.arrays is None else scope.arrays.on_move
 
 
 def _use(copy: Copy) -> Any:

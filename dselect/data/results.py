@@ -22,6 +22,8 @@ class Keeper:
     origin: str
     lent: list[Array]
     """The caller's own arrays, which may change once the call has ended."""
+    lent_ids: set[int]
+    """Likewise its devices' arrays, as the task got them."""
     known: dict[int, Any]
     """By `id`, so that an argument that is handed back, or an array returned twice, takes its room once."""
 
@@ -31,7 +33,8 @@ class Keeper:
         items = [self._keep_once(item) for item in result]
         if all(new is old for new, old in zip(items, result, strict=True)):
             return result
-        return getattr(type(result), "_make", tuple)(items)
+        kind = type(result)  # Named tuples keep their names, those of C extensions such as PyTorch too.
+        return getattr(kind, "_make", kind if hasattr(kind, "n_fields") else tuple)(items)
 
     def _keep_once(self, item: Any) -> Any:
         if id(item) not in self.known:
@@ -46,9 +49,9 @@ class Keeper:
         if space is not None:
             space.wait_for(item)
             kept = Resident.adopt(space, item, self.origin)
-            if kept.host is None or not self._is_lent(kept.host):
+            if id(item) not in self.lent_ids and (kept.host is None or not self._is_lent(kept.host)):
                 return kept
-            item = snapshot(kept.host, kept.dtype)
+            item = snapshot(kept.get(), kept.dtype)
         elif not isinstance(item, np.ndarray):
             return item
         return Resident(Copies(item.shape, item.dtype, mover.sealed(item), self.origin))

@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dselect.core import staging
+
 Array = NDArray[Any]
 
 live_spaces: weakref.WeakValueDictionary[int, MemorySpace] = weakref.WeakValueDictionary()
@@ -75,6 +77,10 @@ class MemorySpace(ABC):
         """The dtype that `download` would give."""
         dtype: np.dtype[Any] = np.dtype(value.dtype)
         return dtype
+
+    def evict_unused(self) -> bool:
+        """For a back end to call when an allocation has failed. True if any resident left this space."""
+        return staging.evict_unused(self)
 
     def schedule(self, run: Callable[[], None], nbytes: int) -> None:
         """Have `run`, which moves `nbytes`, called once, on another thread. A simulation overrides it."""

@@ -17,7 +17,7 @@ import pyopencl.array
 
 from dselect.data import MemorySpace, mover
 from dselect.data.memory import memory_of
-from dselect.data.residents import running_observer
+from dselect.data.reports import running_observer
 from dselect.opencl import programs, queues, source
 from dselect.opencl.arrays import Array
 from dselect.opencl.copier import bytes_of, mapped
@@ -111,7 +111,7 @@ class OpenCLSpace(MemorySpace):
 
     def free_memory(self) -> bool:
         """Evict every resident that is not in use, after a failed allocation. True if there were any."""
-        freed = mover.free_all(memory_of(self), running_observer())
+        freed = self.evict_unused()
         self.workspace.pool.clear()
         return freed
 

@@ -55,7 +55,7 @@ def on_device(compute: Callable[[TorchSpace, CallT], Any]) -> Callable[[torch.de
             try:
                 return compute(space, call)
             except torch.OutOfMemoryError:
-                if not space.free_memory():
+                if not space.evict_unused():
                     raise
             return compute(space, call)
 

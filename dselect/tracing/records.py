@@ -26,7 +26,7 @@ class Record(NamedTuple):
 
 
 class MoveRecord(NamedTuple):
-    """One array crossing one link, for a task."""
+    """One array crossing one link."""
 
     policy_index: int
     source: str | None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
+from dselect.core.context import local
 from dselect.core.policy import PolicyBase
 from dselect.core.selection import Outcome, Request
 from dselect.core.staging import Memory, MoveReport
@@ -51,10 +52,14 @@ class Trace:
                 raise RuntimeError("this Trace has ended: make a new one")
             if all(follower.policy is not policy for follower in self._followers):
                 label = type(policy).__name__ if name is None else str(name)
-                follower = _Follower(self, len(self._followers), policy, label)
+                memories = {each.memory for each in policy.candidates if each.memory is not None}
+                memories.difference_update(*(other.memories for other in self._followers))
+                follower = _Follower(self, len(self._followers), policy, label, memories)
                 self._followers.append(follower)
                 policy._watchers.append(follower.task_ended)
                 policy._move_watchers.append(follower.move_ended)
+                for memory in memories:
+                    memory.watchers.append(follower.other_move_ended)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tasks so far: in Chrome's trace format to a `.json` file, or as a page to `.html`."""
@@ -77,6 +82,8 @@ class Trace:
                 for follower in self._followers:
                     follower.policy._watchers.remove(follower.task_ended)
                     follower.policy._move_watchers.remove(follower.move_ended)
+                    for memory in follower.memories:
+                        memory.watchers.remove(follower.other_move_ended)
 
     def __enter__(self) -> Self:
         return self
@@ -96,12 +103,14 @@ class Trace:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Follower:
-    """The watchers that one trace has put on one policy, which calls them under its lock."""
+    """The watchers that one trace has put on one policy and its memories."""
 
     trace: Trace
     policy_index: int
     policy: PolicyBase
     name: str
+    memories: set[Memory]
+    """Those that no earlier policy of the trace has, so that each move is recorded once."""
 
     def task_ended(self, outcome: Outcome) -> None:
         request = outcome.request
@@ -124,6 +133,16 @@ class _Follower:
             self.trace._tasks_seen += 1
 
     def move_ended(self, request: Request, move: MoveReport) -> None:
+        self._record_move(move, request.name, request.order)
+
+    def other_move_ended(self, move: MoveReport) -> None:
+        """One that this thread has asked for itself, in a task or outside any."""
+        if (submission := local.parent) is None:
+            self._record_move(move, "the program", -1)
+        else:
+            self._record_move(move, submission._name, submission._order)
+
+    def _record_move(self, move: MoveReport, task: str, order: int) -> None:
         record = MoveRecord(
             self.policy_index,
             self._name_of(move.source),
@@ -133,8 +152,8 @@ class _Follower:
             move.ended_at,
             move.is_eviction,
             None if move.error is None else type(move.error),
-            request.name,
-            request.order,
+            task,
+            order,
         )
         with self.trace._lock:
             self.trace._moves.append(record)
