@@ -35,15 +35,14 @@ class EarliestFinishPolicy(LearningPolicy):
         self._mover = Mover(self.candidates, schedule)
 
     def plan_impl(self, graph: Graph) -> Iterator[Request]:
-        is_growing = self._planner.take_changes(graph)
-        if is_growing is None:
+        if not self._planner.take_changes(graph):
             return
         if self._schedule.queueing:  # Those that are placed came first.
             yield from self._mover.offers(graph)
         if graph and (firsts := list(islice(graph.ready(), 2))):
             if self._standing.running is not None or len(firsts) > 1:
                 self._end_standing_choice()
-            yield from self._planner.plan(graph, firsts, is_growing=is_growing)
+            yield from self._planner.plan(graph, firsts)
 
     def _choose(self, decision: Decision, request: Request) -> Forecast | None:
         on_offer = self._forecast_offer(decision, request)

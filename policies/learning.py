@@ -103,7 +103,12 @@ class LearningPolicy(PolicyBase):
         # COMPLETION carries the time too; TIME is declared so that only resources with a clock take part.
         request = report.request
         if report.kind is _SUBMISSION:
-            if request is not self._standing.running:
+            standing = self._standing.forecast
+            if (
+                request is not self._standing.running
+                or not standing
+                or standing.candidate is not report.candidate
+            ):
                 self._note_placed(request, report.candidate)
         elif report.kind is _COMPLETION:
             if self._standing.forecast is not None:
@@ -141,6 +146,8 @@ class LearningPolicy(PolicyBase):
 
     def _note_placed(self, request: Request, candidate: Candidate) -> None:
         decision: Decision = request.memo or self._model.look_up(request)
+        if request is self._standing.running:
+            self._end_standing_choice()
         request.memo = None  # A retry or a move is decided afresh.
         forecast = decision.forecast
         if forecast is None or forecast.candidate is not candidate:  # The core or a subclass placed it.
@@ -154,7 +161,8 @@ class LearningPolicy(PolicyBase):
     def _end_standing_choice(self) -> None:
         forecast, request = self._standing.forecast, self._standing.running
         self._standing.forecast = self._standing.running = None
-        if request is not None and forecast is not None:
+        # A subclass may have overruled the repeat.
+        if request is not None and forecast is not None and request.candidate is forecast.candidate:
             self._begin(request, self._model.look_up(request), forecast)
 
     def _begin(self, request: Request, decision: Decision, forecast: Forecast) -> None:

@@ -213,10 +213,14 @@ def test_a_call_of_unknown_size_stays_off_a_far_slower_device():
         assert rig.burst(PLAIN, [1, 2] * 10 + [300, 301, 302] + [1, 2] * 10 + [303, 304])["fast"] > 40
         assert rig.policy.stats()["slow"].busy_seconds < 0.6
 
-        # The fast one has a long queue, and the slow one is idle.
-        for _ in range(6):
-            rig.simulator.place(rig.policy, PLAIN, 100)
-        assert rig.burst(PLAIN, [305, 306]) == {"fast": 2}
+
+def test_an_idle_far_slower_device_gets_known_small_calls_and_no_new_key():
+    with rig_of(per_unit(fast=1e-4, slow=2e-3)) as rig:
+        for size in [1] * 30 + [100] * 6 + [1] * 60:
+            rig.run(PLAIN, size)
+        sizes = [100] * 4 + [300, 1]
+        places = [rig.simulator.place(rig.policy, PLAIN, size) for size in sizes]
+    assert [each.resource_name for each in places[-2:]] == ["fast", "slow"]
 
 
 def siblings(**seconds):

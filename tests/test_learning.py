@@ -166,13 +166,14 @@ def test_sizes_that_never_repeat_go_where_they_are_fastest(policy_class, power):
     assert share(right[50:], True) > 0.9  # Second looks take a few per cent, and so do near ties.
 
 
-def test_a_slower_device_is_not_tried_on_a_size_that_risks_more_than_all_calls_so_far(policy_class):
+def test_a_slower_device_is_not_tried_on_much_larger_sizes(policy_class):
     task = simulated_task(work=lambda side: (side**3, side**2))
     both = devices(fast=lambda side: side**3 * 1e-9, slow=lambda side: side**3 * 2e-8)
     with Rig(policy_class, both) as rig:
         for side in (20, 40, 80):
             rig.repeat(4, task, side)
-        assert rig.repeat(8, task, 1000) == ["fast"] * 8
+        assert rig.repeat(8, task, 1000) == ["fast"] * 8  # It cannot win, whichever amount dominates.
+        assert rig.repeat(2, task, 8000) == ["fast"] * 2  # It might, but finding out could cost too much.
 
 
 def test_a_device_that_is_catching_up_is_tried_on_larger_sizes(policy_class):
@@ -309,3 +310,17 @@ def test_a_very_short_task_that_fails_is_retried_elsewhere(policy_class):
         assert rig.repeat(105, task)[-1] == "a"
         rig.devices["a"].seconds = broken
         assert rig.repeat(5, task) == ["b"] * 5
+
+
+def test_a_subclass_may_overrule_any_choice(policy_class):
+    class Overruling(policy_class):
+        calls = itertools.count()
+
+        def try_select_impl(self, request):
+            chosen = super().try_select_impl(request)
+            return request.candidates[-1] if next(self.calls) % 10 == 9 else chosen
+
+    with Rig(Overruling, devices(a=1e-5, b=3e-5)) as rig:
+        assert 0.85 < share(rig.repeat(200), "a") <= 0.9
+        assert [each.wait_seconds for each in rig.policy.forecast(PLAIN)] == [0, 0]
+        assert rig.policy.forecast(PLAIN)[0].seconds == pytest.approx(1e-5, rel=0.1)

@@ -1,12 +1,14 @@
 """The learning policies count the moves that a placement needs, and share timings among twins."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 from simulated import PLAIN, Rig
 
 import dselect as ds
+from dselect.cli import main
 from dselect.testing import SimulatedDevice, SimulatedMemory
 
 MEGABYTE = 10**6
@@ -41,13 +43,15 @@ def test_a_task_runs_where_its_array_lies_unless_a_move_pays(policy_class):
         assert rig.run(STEP, there.result()) == "gpu"
 
 
-def test_link_speeds_are_stored_and_serve_every_task(policy_class, tmp_path):
+def test_link_speeds_are_stored_and_serve_every_task(policy_class, tmp_path, capsys):
     other = ds.Task("other", staged=True).extend(simulated=lambda device, array: None)
     with Rig(policy_class, cpu_and_gpu(), store=tmp_path / "store") as rig:
         rig.repeat(8, STEP, array_of(10))
     with Rig(policy_class, cpu_and_gpu(), store=tmp_path / "store") as rig:
         transfers = [each.transfer_seconds for each in rig.policy.forecast(other, array_of(20))]
     assert transfers == pytest.approx([0, 0.2], rel=0.01)
+    main(["store", "show", str(tmp_path / "store")])
+    assert re.search(r"the host\W+gpu\W+10,000,000\W+100", capsys.readouterr().out)
 
 
 def test_short_chains_stay_where_they_begin():

@@ -30,35 +30,36 @@ class Planner:
         self._tails: dict[Request, float] = {}  # The path that follows each planned task in flight.
         self._graph_tasks: set[Hashable] = set()  # Those that have had an input or a dependent.
         self._newest = 0  # The `order` of the latest arrival.
+        self._is_growing = False  # Whether any has arrived since the plan before.
         self._graph: Graph | None = None  # While a task is on offer.
         self._choice: Choice | None = None  # For that task, unless it is the only one to decide on.
 
-    def take_changes(self, graph: Graph) -> bool | None:
-        """Whether tasks have arrived. None if they have, and no plan could be any different for it."""
-        is_growing, is_news = False, False
+    def take_changes(self, graph: Graph) -> bool:
+        """False if tasks have only arrived, and no plan could be any different for it."""
+        self._is_growing = is_news = False
         for request in graph.changes():
             if request.has_ended:
                 self._pending.remove(request)
             if request.order > self._newest:
-                self._newest, is_growing = request.order, True
+                self._newest, self._is_growing = request.order, True
                 self._pending.add(request, graph)
                 is_news = is_news or (request.state is not WAITING and self._is_news(request, graph))
             else:
                 is_news = True
-        return None if is_growing and not is_news else is_growing
+        return is_news or not self._is_growing
 
-    def plan(self, graph: Graph, firsts: Sequence[Request], *, is_growing: bool) -> Iterator[Request]:
+    def plan(self, graph: Graph, firsts: Sequence[Request]) -> Iterator[Request]:
         """The tasks to place now. `firsts` are the first two that are ready."""
         try:
             self._graph = graph
             if len(firsts) == 1 and not self._schedule.bookings:
                 if firsts[0].arrays is not None:
-                    self._pending.refresh(graph, is_growing=is_growing)
+                    self._pending.refresh(graph, is_growing=self._is_growing)
                 yield firsts[0]
                 if not firsts[0].is_ready:
                     self._pending.remove(firsts[0])
                     return
-            yield from self._lay_out(graph, firsts[0], is_growing)
+            yield from self._lay_out(graph, firsts[0])
         finally:
             self._graph = self._choice = None
 
@@ -120,10 +121,10 @@ class Planner:
             return len(request.eligible) < len(self._candidates) or not self._schedule.bookings
         return False
 
-    def _lay_out(self, graph: Graph, first: Request, is_growing: bool) -> Iterator[Request]:
+    def _lay_out(self, graph: Graph, first: Request) -> Iterator[Request]:
         timeline = Timeline(self._candidates, self._schedule, self._tails, first.priority)
         if timeline.is_any_open() or (first.arrays is not None and len(graph) <= MOST_LAID_OUT):
-            self._pending.refresh(graph, is_growing=is_growing)
+            self._pending.refresh(graph, is_growing=self._is_growing)
             yield from self._place(graph, timeline)
         if timeline.idle and next(graph.ready(on=timeline.idle), None) is not None:
             # What it waits for may stall.
