@@ -20,6 +20,8 @@ import dselect as ds
 from dselect.gemm import GemmDesc, gemm, get_best_config, resident
 from dselect.gemm.device import cpu, cpu_resident
 from dselect.gemm.product import Product
+from dselect.opencl.copier import Copier
+from dselect.opencl.space import space_of
 from dselect.opencl.workspace import workspace
 
 GENERAL = tiny_blocks("cpu", 16)
@@ -41,7 +43,10 @@ layouts = st.sampled_from(["rows", "rows", "columns", *LAYOUTS])
 
 @pytest.fixture(autouse=True)
 def _on_a_processor(request):
-    if "queue" in request.fixturenames and not request.getfixturevalue("cl_device").type & cl.device_type.CPU:
+    if (
+        "cl_device" in request.fixturenames
+        and not request.getfixturevalue("cl_device").type & cl.device_type.CPU
+    ):
         pytest.skip("the OpenCL device is not a processor")
 
 
@@ -150,6 +155,27 @@ def test_parts_of_a_resident_that_lie_alike_are_packed_apart(queue):
     a, b = np.eye(9, dtype="f4"), np.arange(2 * 3 * 9 * 40, dtype="f4").reshape(2, 3, 9, 40)
     masks = np.ones((2, 3, 1, 1), bool)  # With a mask each, the matrices are multiplied one by one.
     np.testing.assert_array_equal(gemm.run(queue, a, resident(b), out_mask=masks, config=GENERAL), b)
+
+
+@pytest.mark.parametrize("form", ["cpu", "cpu_axpy"])
+def test_a_processor_with_its_own_memory_is_sent_each_input_once_and_no_output(cl_device, monkeypatch, form):
+    queue = cl.CommandQueue(context := cl.Context([cl_device]))
+    space_of(queue).shares_host_memory = workspace(queue).works_in_host_memory = False
+    a, config = np.ones((300, 200), "f4"), tiny_blocks(form, 16, block_m=300)
+    gemm.run(queue, a[:9], resident(a.T), config=config)  # The check of the program is not counted.
+
+    sent, upload, buffer = [], Copier.upload, cl.Buffer
+
+    def new_buffer(context, flags, size=0, hostbuf=None):
+        sent.append(0 if hostbuf is None else hostbuf.nbytes)
+        return buffer(context, flags, size, hostbuf)
+
+    monkeypatch.setattr(Copier, "upload", lambda *args: sent.append(args[2].nbytes) or upload(*args))
+    monkeypatch.setattr(cl, "Buffer", new_buffer)
+    weights = resident(a.T)
+    for _ in range(3):
+        assert (gemm.run(cl.CommandQueue(context), a, weights, config=config) == 200).all()
+    assert sum(sent) <= 3 * a.nbytes + weights.nbytes + 64  # Scratch starts with a line of zeros.
 
 
 def test_the_limit_on_numpys_threads_binds_the_kernel(queue, monkeypatch):

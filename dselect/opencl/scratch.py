@@ -8,10 +8,11 @@ from dselect.opencl.workspace import Workspace
 
 HUGE_PAGE_BYTES = 2 * 2**20
 MOST_IDLE_BYTES = 256 * 2**20
+COUNTER_BYTES = 64  # A scratch buffer starts with a cache line of them.
 
 
-def zeroed_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
-    """A buffer of zeros, on huge pages where the system offers them.
+def new_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
+    """A buffer that only kernels write. In the host's memory it is on huge pages, if the system has them.
 
     NumPy asks for them and the drivers do not. A packed panel on small pages lands unevenly on the sets of
     the L2 cache, and evicts itself.
@@ -19,6 +20,8 @@ def zeroed_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
     if nbytes > space.largest_buffer_bytes:
         limit = space.largest_buffer_bytes
         raise MemoryError(f"the kernel needs {nbytes} bytes of scratch; the largest buffer is {limit} bytes")
+    if not space.works_in_host_memory:
+        return cl.Buffer(space.context, cl.mem_flags.READ_WRITE, nbytes)
     page = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES // 8 else space.alignment_bytes
     nbytes = min(round_up(nbytes, page), space.largest_buffer_bytes)
     memory = np.zeros(nbytes + page, np.uint8)  # Pages that are never touched cost nothing.
@@ -28,15 +31,22 @@ def zeroed_buffer(space: Workspace, nbytes: int) -> cl.Buffer:
 
 
 def take_scratch(space: Workspace, nbytes: int) -> cl.Buffer:
-    """A buffer for one launch, whose first word, the kernel's counter, is zero."""
+    """A buffer for one launch, whose counters are zero. The kernel must leave them so."""
     try:
         buffer: cl.Buffer = space.attached[__name__].pop()
     except (KeyError, IndexError):
-        return zeroed_buffer(space, nbytes)
+        return _new_scratch(space, nbytes)
     if buffer.size >= nbytes:
         return buffer
     del buffer  # Free it before the larger one is made.
-    return zeroed_buffer(space, nbytes)
+    return _new_scratch(space, nbytes)
+
+
+def _new_scratch(space: Workspace, nbytes: int) -> cl.Buffer:
+    buffer = new_buffer(space, max(nbytes, COUNTER_BYTES))
+    if not space.works_in_host_memory:
+        space.inward.upload(buffer, np.zeros(COUNTER_BYTES, np.uint8))
+    return buffer
 
 
 def give_back_scratch(space: Workspace, buffer: cl.Buffer) -> None:

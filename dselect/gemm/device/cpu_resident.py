@@ -14,7 +14,7 @@ from dselect.gemm.device.cpu_source import Types
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, geometry
 from dselect.opencl.integers import ceil_div, round_up
-from dselect.opencl.scratch import zeroed_buffer
+from dselect.opencl.scratch import new_buffer
 from dselect.opencl.session import DeviceArray, Session
 from dselect.opencl.space import OpenCLSpace, space_of
 from dselect.opencl.view import DeviceView
@@ -59,7 +59,7 @@ class Packing:
         nbytes, items = batch * steps[0] * item_bytes, (ceil_div(rows, ITEM_ROWS), batch)
         pack_whole = programs.kernel(queue, self._program, "pack_whole")
         with Session(queue) as session:
-            copy = zeroed_buffer(session.workspace, nbytes)
+            copy = new_buffer(session.workspace, nbytes)
             buffer, offset, strides = session.read(view)
             for side in range(sides):
                 source = buffer, _STRIDES.pack(offset + side * columns * strides[2], *strides)

@@ -56,7 +56,7 @@ INLINE vec vector_of_b(const __global b_packed *row, int j, bool is_odd)
 {
 #if PAIRS
     // Volatile, so that a pair is loaded for each of its rows: no register is free to keep it in.
-    const words pairs = *(const volatile __global words *)(row - is_odd * TILE_N + 2 * j * WIDTH);
+    const words pairs = *(const volatile __global unaligned_words *)(row - is_odd * TILE_N + 2 * j * WIDTH);
     return as_floats(is_odd ? pairs & 0xffff0000 : pairs << 16);
 #else
     return load_all(row + j * WIDTH);
@@ -81,7 +81,7 @@ INLINE void add_step(vec sums[TILE_M][TILE_WIDTH], const __global a_packed **a, 
 {
 #if BFLOAT_DOT
     words b_pairs[TILE_WIDTH];
-    EACH_COLUMN(j) b_pairs[j] = ((const __global words *)b)[j];
+    EACH_COLUMN(j) b_pairs[j] = ((const __global unaligned_words *)b)[j];
     EACH_ROW(i) {
         const words a_pair = *(const __global unaligned_word *)(a[i] + k);
         EACH_COLUMN(j) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(a_pair), "v"(b_pairs[j]));
