@@ -15,8 +15,6 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from dselect.backends.silicon import processor_name
-
 # OpenBLAS's threads spin for about a tenth of a second after a call, on cores that the next contestant needs.
 BLAS_SPIN_SECONDS = 0.12
 
@@ -57,6 +55,8 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
 
 def describe_machine() -> str:
     """The processor, Python, NumPy and its BLAS, with a warning if the BLAS has been handicapped."""
+    from dselect.backends.silicon import processor_name  # Late, so that the rest can time an older release.
+
     blas = ", ".join(
         f"{pool['internal_api']} {pool['version']} ({pool.get('architecture')}, {pool['num_threads']} cores)"
         for pool in threadpool_info()
