@@ -60,8 +60,9 @@ typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
 typedef JOIN(REAL, 4) __attribute__((aligned(sizeof(real)))) unaligned_four;
 typedef JOIN(ushort, WIDTH) __attribute__((aligned(sizeof(bfloat)))) unaligned_bfloats;
 
-#define to_vec JOIN(JOIN(convert_, REAL), WIDTH)
-#define to_words JOIN(convert_uint, WIDTH)
+// Not convert_uint16 and the like: PoCL 3.0 builds those from halves, on which its optimiser loops for ever.
+#define to_vec(value) __builtin_convertvector(value, vec)
+#define to_words(value) __builtin_convertvector(value, words)
 #define as_words JOIN(as_uint, WIDTH)
 #define as_floats JOIN(as_float, WIDTH)
 

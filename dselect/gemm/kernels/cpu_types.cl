@@ -50,6 +50,6 @@ typedef words __attribute__((aligned(sizeof(bfloat)))) unaligned_words;
 OVERLOADED void store_one(real value, __global bfloat *to) { *to = as_uint((float)value) >> 16; }
 OVERLOADED void store_all(vec value, __global bfloat *to)
 {
-    const words bits = as_words(JOIN(convert_float, WIDTH)(value));
-    *(__global unaligned_bfloats *)to = JOIN(convert_ushort, WIDTH)(bits >> 16);
+    const words bits = as_words(__builtin_convertvector(value, JOIN(float, WIDTH)));
+    *(__global unaligned_bfloats *)to = __builtin_convertvector(bits >> 16, JOIN(ushort, WIDTH));
 }
