@@ -4,6 +4,7 @@ import csv
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -141,6 +142,13 @@ def test_local_memory_that_is_only_pretended_is_not_used():
 def test_units_hold_work_groups_whatever_the_driver_counts(vendor, name, reported, units, local_kib):
     limits = hardware(FakeDevice(vendor, name, max_compute_units=reported))
     assert (limits.compute_units, limits.local_bytes_per_unit) == (units, local_kib * 1024)
+
+
+def test_a_driver_too_old_for_the_processors_vectors_gets_narrower_ones():
+    old = SimpleNamespace(name="Portable Computing Language", version="OpenCL 3.0 PoCL 3.0-rc2, LLVM 14.0.6")
+    answers = {"type": CPU, "native_vector_width_float": 16, "platform": old}
+    assert hardware(FakeDevice("AuthenticAMD", "pthread-AMD EPYC", **answers)).vector_bits == 256
+    assert hardware(FakeDevice("GenuineIntel", "pthread-Intel Xeon", **answers)).vector_bits == 512
 
 
 def test_another_machines_processor_does_not_get_this_ones_caches():

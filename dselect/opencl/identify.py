@@ -126,7 +126,9 @@ def host_cache_bytes(level: int) -> int | None:
 
 def _instruction_set(device: "cl.Device") -> str:
     lanes = device.native_vector_width_float  # Not the preferred width, which is 1 on Intel's runtime.
-    if lanes >= 16:
+    # LLVM 14 knows no AMD processor with AVX-512, so PoCL 3.0 reports 16 lanes there and compiles for 8.
+    is_old_llvm = "LLVM 14." in getattr(_optional(device, "platform"), "version", "")
+    if lanes >= 16 and not (is_old_llvm and "AMD" in device.name and "avx512" not in device.name):
         return "avx512"
     if lanes >= 8:
         return "avx2"

@@ -60,7 +60,7 @@ typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
 typedef JOIN(REAL, 4) __attribute__((aligned(sizeof(real)))) unaligned_four;
 typedef JOIN(ushort, WIDTH) __attribute__((aligned(sizeof(bfloat)))) unaligned_bfloats;
 
-// Not convert_uint16 and the like: PoCL 3.0 builds those from halves, on which its optimiser loops for ever.
+// Not convert_uint16 and the like, which some drivers' libraries put together from narrower vectors.
 #define to_vec(value) __builtin_convertvector(value, vec)
 #define to_words(value) __builtin_convertvector(value, words)
 #define as_words JOIN(as_uint, WIDTH)
