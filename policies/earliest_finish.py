@@ -24,13 +24,13 @@ class EarliestFinishPolicy(LearningPolicy):
 
     def initialize_impl(self) -> None:
         from dselect.policies.planning.mover import Mover
-        from dselect.policies.planning.placer import Placer
+        from dselect.policies.planning.pacer import Pacer
         from dselect.policies.planning.planner import Planner
         from dselect.policies.planning.schedule import Schedule
 
         super().initialize_impl()
         self._schedule = schedule = Schedule(self.candidates, self.now)
-        self._placer = Placer(self.candidates, schedule, self._explorer)
+        self._pacer = Pacer(self.candidates, schedule, self._explorer)
         self._planner = Planner(self.candidates, self._model, schedule, self._explorer)
         self._mover = Mover(self.candidates, schedule)
 
@@ -50,7 +50,7 @@ class EarliestFinishPolicy(LearningPolicy):
             return self._mover.choose(decision, request, on_offer)
         if request.is_enqueued and self._planner.is_deciding(decision, request):
             return self._planner.choose(decision, request, on_offer)
-        return self._placer.choose(decision, request, on_offer)
+        return self._pacer.choose(decision, request, on_offer)
 
     def _add_waits(self, forecasts: list[Forecast], request: Request) -> None:
         self._schedule.add_waits(forecasts, request.priority)
@@ -61,7 +61,7 @@ class EarliestFinishPolicy(LearningPolicy):
         if request.is_enqueued:
             self._planner.note_placed(booking)
         if decision.planned_seconds is None:
-            self._placer.note_placed(decision, booking)
+            self._pacer.note_placed(decision, booking)
 
     def _end(self, decision: Decision, forecast: Forecast, report: Outcome) -> bool:
         has_changed = super()._end(decision, forecast, report)
@@ -71,5 +71,5 @@ class EarliestFinishPolicy(LearningPolicy):
             report.candidate, is_troubled=has_slowed or (has_changed and report.error is not None)
         )
         if has_changed and report.candidate.in_flight:
-            self._placer.note_change()
+            self._pacer.note_change()
         return has_changed

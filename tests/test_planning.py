@@ -1,8 +1,10 @@
 """Enqueued tasks under earliest finish, and tasks that move, on a virtual clock."""
 
+import gc
 import math
 import random
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,6 +125,22 @@ def test_chains_are_finished_before_many_more_are_opened(is_by_layer):
         for level, number in sorted(calls) if is_by_layer else calls:
             last[number] = rig.policy.enqueue(task, level, *[last.get(number)][:level])
     assert max(alive) <= 32
+
+
+def test_a_plan_keeps_no_result_alive():
+    class Result:
+        pass
+
+    alive = weakref.WeakSet()
+    task = ds.Task("step").extend(simulated=lambda device, *inputs: alive.add(result := Result()) or result)
+    gc.disable()
+    try:
+        with rig_of(devices(a=1.0, b=3.0)) as rig:
+            for _ in range(100):
+                rig.policy.enqueue(task, rig.policy.enqueue(task))
+        assert len(alive) <= 2
+    finally:
+        gc.enable()
 
 
 def test_resources_on_one_processor_take_turns():

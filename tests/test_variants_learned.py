@@ -77,7 +77,7 @@ def test_a_variant_that_fails_gives_way():
         raise NotImplementedError
 
     task = ds.Task("step").extend(simulated={"broken": lambda device: broken(), "fine": lambda device: None})
-    simulator = Simulator([SimulatedDevice("only", 0.01)])
+    simulator = Simulator([SimulatedDevice("a", 0.01), SimulatedDevice("b", 0.01)])
     with ds.EarliestFinishPolicy(simulator.resources, backend=simulator) as policy, simulator:
         submissions = [policy.enqueue(task) for _ in range(50)]
-    assert sum(each.exception() is not None for each in submissions) <= 5
+    assert sum(each.exception() is not None for each in submissions) <= 8

@@ -23,14 +23,13 @@ class _Streak:
 class Failures:
     """Runs of failures: of one key, of different keys of one size, and of different sizes."""
 
-    __slots__ = ("streaks", "total")
+    __slots__ = ("among_successes", "streaks")
 
     def __init__(self) -> None:
         self.streaks: dict[Hashable, _Streak] = {}
-        self.total = 0
+        self.among_successes = 0  # Failures since the first success there.
 
     def record_failure(self, case: Case, used_to_succeed: bool) -> None:
-        self.total += 1
         for scope in case, case.cell, _ANY_SIZE:
             streak = self.streaks.setdefault(scope, _Streak())
             streak.failures += 1

@@ -31,7 +31,8 @@ class Family:
         self.wasted_calls = 0.0  # What trials of new keys have cost, in calls on the best resource.
         self.sizes = Sizes()
         self.scatter = Scatter()
-        self.runs = self.failures = 0
+        self.runs = self.failures = self.failures_among_successes = 0
+        self.changes = 0  # Grows whenever earlier predictions turn out to be far off.
         self._twins: dict[tuple[str, str | None], Twins] = {}
         are_all_twins = len({each.identity for each in candidates}) == 1
         self._twins_calibrated = len(candidates) if are_all_twins else _TWINS_CALIBRATED
@@ -62,10 +63,11 @@ class Family:
         failures = profile.failures
         if not failures.streaks:
             return False
-        runs_elsewhere = self.runs - profile.timings - failures.total
+        # Only a place where the task can succeed tells how often its calls are at fault themselves.
+        by_chance = self.failures_among_successes - failures.among_successes
         return failures.rule_out(
             case,
-            telling_streak(self.failures - failures.total, runs_elsewhere),
+            telling_streak(by_chance, by_chance + self.runs - self.failures - profile.timings),
             key_succeeded=profile.has_succeeded(case),
             size_succeeded=profile.curve.anchor_in(case.cell) is not None,
         )

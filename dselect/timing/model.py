@@ -200,6 +200,9 @@ def _end_in_error(decision: Decision, profile: Profile, error: BaseException) ->
         return False
     family.runs += 1
     family.failures += 1
+    if profile.timings:
+        family.failures_among_successes += 1
+        profile.failures.among_successes += 1
     profile.failures.record_failure(case, profile.has_succeeded(case))
     return family.keeps_failing(profile, case)
 

@@ -4,7 +4,7 @@ What is in flight?
     schedule  each resource's `backlog`, on a `clock`
 
 Where does a task go whose caller is waiting?
-    placer    by finish time and `affinity`, as far ahead as the `burst` warrants
+    pacer     by finish time and `affinity`, as far ahead as the `burst` warrants
 
 Which enqueued tasks start now?
     planner   makes a `layout` of a `window` of ready tasks, on a `timeline`, by their `costs`; adds `trials`

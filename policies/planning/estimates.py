@@ -8,6 +8,7 @@ from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.schedule import workers
 from dselect.timing.case import Case
 from dselect.timing.decision import Decision
+from dselect.timing.family import Family
 from dselect.timing.forecast import Forecast
 from dselect.timing.model import MAX_TASKS, Model
 from dselect.timing.pooling import Pool
@@ -40,7 +41,8 @@ class Estimate:
     blind: frozenset[Candidate]  # Those of them that cannot be compared by other tasks either.
     is_known: bool  # Whether the task has run anywhere.
     is_distant: bool  # Whether it has, but only at very different sizes.
-    version: int
+    family: Family
+    version: tuple[int, int]  # Of all estimates, and of the family's.
 
     def doubt_on(self, candidate: Candidate) -> float:
         return self.doubt * UNTRIED_DOUBT if candidate in self.untried else self.doubt
@@ -48,7 +50,7 @@ class Estimate:
 
 class Estimator:
     def __init__(self, model: Model) -> None:
-        self.version = 0
+        self.made = self._version = 0
         self.surprises = 0  # Grows when estimates may have changed enough to change ranks.
         self._model = model
         self._pool = Pool()
@@ -59,7 +61,8 @@ class Estimator:
 
     def estimate(self, decision: Decision, request: Request, eligible: Sequence[Candidate]) -> Estimate:
         estimate = self._estimates.get((decision.case, eligible))
-        if estimate is None:
+        if estimate is None or not self.is_current(estimate):
+            self.made += 1
             if len(self._estimates) >= _MOST_ESTIMATES or len(self._latest) >= MAX_TASKS:
                 self._estimates.clear()
                 self._latest.clear()
@@ -70,19 +73,27 @@ class Estimator:
             return estimate
         return self._latest.get(request.family, estimate)  # Its `work` may have to wait for its inputs.
 
+    def is_current(self, estimate: Estimate) -> bool:
+        return estimate.version == (self._version, estimate.family.changes)
+
     def note_end(self, decision: Decision, forecast: Forecast, has_changed: bool) -> None:
         if decision.took_seconds is not None:
             self._timings += 1
             slowness = math.exp(self._pool.slowness.get(forecast.candidate.identity, 0.0))
             weight = 1 / min(self._timings, _STALE_TIMINGS)
             self._mean_seconds += weight * (decision.took_seconds / slowness - self._mean_seconds)
-        if has_changed or self._timings >= self._stale_at:
+        is_stale = self._timings >= self._stale_at
+        if is_stale:
             gap = min(math.ceil(_STALE_SHARE * self._timings), _STALE_TIMINGS)
             self._stale_at = self._timings + gap
-            self._pool.note_timed(decision.family, decision.case)
             self._estimates.clear()
-            self.version += 1
-            self.surprises += has_changed or gap < _STALE_TIMINGS
+            self._version += 1
+            self.surprises += gap < _STALE_TIMINGS
+        if has_changed:
+            decision.family.changes += 1
+            self.surprises += 1
+        if has_changed or is_stale:
+            self._pool.note_timed(decision.family, decision.case)
 
     def _make(self, decision: Decision, request: Request, eligible: Sequence[Candidate]) -> Estimate:
         family, case = decision.family, decision.case
@@ -118,5 +129,6 @@ class Estimator:
             blind=frozenset(blind),
             is_known=bool(tried),
             is_distant=is_distant,
-            version=self.version,
+            family=family,
+            version=(self._version, family.changes),
         )

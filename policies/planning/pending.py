@@ -22,6 +22,8 @@ _FREE_VISITS = 96
 _VISITS_PER_SECOND, _MOST_VISITS_PER_TASK = 1000, 32
 # Pricing takes about as long as this many.
 _PRICING_VISITS = 32
+# So does each estimate that a graph of very many different calls needs made anew.
+_ESTIMATE_VISITS, _FREE_ESTIMATES = 32, 200
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +89,7 @@ class Pending:
         if node is None:
             node = Node(request, self._ranks.get(request), self._estimate(request), self._prices)
             self._nodes[request] = node
-        elif node.estimate.version != self._estimator.version:
+        elif not self._estimator.is_current(node.estimate):
             node.estimate, node.least_cost = self._estimate(request), 0.0
         return node
 
@@ -121,7 +123,9 @@ class Pending:
             return
         else:
             self._credit = max(credit, 0)
+        made = self._estimator.made
         estimates = {request: self._estimate(request) for request in graph.unplaced()}
+        self._credit -= _ESTIMATE_VISITS * max(self._estimator.made - made - _FREE_ESTIMATES, 0)
         self._ranks = ranks = rank(estimates, sum(map(workers, self._candidates)))
         if count > 1 and len(self._candidates) > 1:
             self._reprice(Counter(estimates.values()))

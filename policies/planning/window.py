@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from dselect.core.graph import Graph
-from dselect.core.selection import Candidate
+from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.pending import Node, Pending
 from dselect.policies.planning.timeline import Timeline
 
@@ -23,14 +23,17 @@ class Window:
         self._graph, self._pending = graph, pending
         self._path_seconds = timeline.path_seconds
         self._seen: list[Node] = []
-        self._unseen = self._read(on, timeline.workers)
+        self._unseen = _read(graph, on, timeline.workers)
 
     def __iter__(self) -> Iterator[Node]:
         """Those that are still ready, in order."""
         seen = self._seen
         for position in itertools.count():
-            if position == len(seen) and next(self._unseen, None) is None:
-                return
+            if position == len(seen):
+                if (request := next(self._unseen, None)) is None:
+                    return
+                seen.append(self._pending.node(request))
+                self._path_seconds = max(self._path_seconds, seen[-1].path_seconds)
             if seen[position].request.is_ready:
                 yield seen[position]
 
@@ -50,14 +53,11 @@ class Window:
             return due
         return max(due, self._path_seconds - node.rank.tail_seconds)
 
-    def _read(self, on: Collection[Candidate] | None, workers: int) -> Iterator[Node]:
-        open_chains = 0
-        for request in itertools.islice(self._graph.ready(on), DEEPEST_SEARCH + 2 * workers):
-            if request.waited_for:
-                open_chains += 1
-            elif open_chains >= OPEN_CHAINS_PER_WORKER * workers and request.dependents:
-                continue
-            node = self._pending.node(request)
-            self._path_seconds = max(self._path_seconds, node.path_seconds)
-            self._seen.append(node)
-            yield node
+
+def _read(graph: Graph, on: Collection[Candidate] | None, workers: int) -> Iterator[Request]:
+    """Not a method: left unfinished, it would keep the window's tasks and their arguments in a cycle."""
+    open_chains = 0
+    for request in itertools.islice(graph.ready(on), DEEPEST_SEARCH + 2 * workers):
+        open_chains += bool(request.waited_for)
+        if request.waited_for or open_chains < OPEN_CHAINS_PER_WORKER * workers or not request.dependents:
+            yield request

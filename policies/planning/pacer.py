@@ -19,7 +19,7 @@ _is_timed = attrgetter("is_timed")
 _by_load = attrgetter("candidate.in_flight", "profile.tries")
 
 
-class Placer:
+class Pacer:
     """It refuses while it cannot place well, which paces a burst, but never while everything is idle."""
 
     def __init__(self, candidates: Sequence[Candidate], schedule: Schedule, explorer: Explorer) -> None:
