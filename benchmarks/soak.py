@@ -1,4 +1,4 @@
-"""A million tasks, in graphs, with injected faults, then 20,000 real GEMMs: none lost or run twice, and no growth."""
+"""A million tasks in graphs with faults, then 20,000 real GEMMs: none lost or run twice, and no growth."""
 
 import argparse
 import asyncio
