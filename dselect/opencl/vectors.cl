@@ -1,7 +1,7 @@
 // Vector types, and the loads and stores that kernels for processors are written in.
 //
 // Defined by the launcher:
-//   STORAGE_BITS  16, 32 or 64: the width of `stored`, the element type of the result
+//   STORAGE_BITS  16, 32 or 64: the width of `stored`, the element type of the operation
 //   WIDTH         lanes in one vector register
 
 #define JOIN_(left, right) left##right
@@ -75,7 +75,10 @@ OVERLOADED void store_all(vec value, __global real *to) { *(__global unaligned_v
 OVERLOADED real load_one(const __global half *from) { return vload_half(0, from); }
 OVERLOADED vec load_all(const __global half *from) { return to_vec(JOIN(vload_half, WIDTH)(0, from)); }
 OVERLOADED void store_one(real value, __global half *to) { vstore_half_rte(value, 0, to); }
-OVERLOADED void store_all(vec value, __global half *to) { JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to); }
+OVERLOADED void store_all(vec value, __global half *to)
+{
+    JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to);
+}
 
 OVERLOADED real load_one(const __global bfloat *from) { return as_float((uint)*from << 16); }
 OVERLOADED vec load_all(const __global bfloat *from)

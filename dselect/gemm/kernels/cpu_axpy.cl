@@ -24,8 +24,8 @@ INLINE void add_runs(real factors[TILE_M][RUNS], long rows, const __global b_sto
 }
 
 // `a` and `b` are the corners of what is multiplied.
-INLINE void multiply_strip(const Plan *plan, const __global a_stored *a, const __global b_stored *b, long rows,
-                           long columns, long depth, __global real *sums)
+INLINE void multiply_strip(const Plan *plan, const __global a_stored *a, const __global b_stored *b,
+                           long rows, long columns, long depth, __global real *sums)
 {
     const Strides in_a = plan->a, in_b = plan->b;
     const long sums_row = plan->sums_row;
@@ -34,7 +34,8 @@ INLINE void multiply_strip(const Plan *plan, const __global a_stored *a, const _
             store_all((vec)0, sums + i * sums_row + j);
 
     // The last row is left out of the runs, and so keeps what hangs over the others inside the buffer.
-    const long run_depth = in_b.column == 1 && in_b.row >= WIDTH ? (depth - (columns % WIDTH != 0)) / RUNS : 0;
+    const bool has_runs = in_b.column == 1 && in_b.row >= WIDTH;
+    const long run_depth = has_runs ? (depth - (columns % WIDTH != 0)) / RUNS : 0;
     ROLLED for (long k = 0; k < run_depth; k++) {
         real factors[TILE_M][RUNS];
         ROLLED for (long i = 0; i < rows; i++)

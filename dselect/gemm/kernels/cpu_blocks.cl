@@ -41,7 +41,8 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
     ROLLED for (long top = unit->rows.begin; top < unit->rows.end; top = strip.end) {
         if (top >= band.end) {
             band = take_within_block(a_mask.flags ? a_mask : out_mask, top, size(unit->rows), unit->rows.end);
-            const bool is_zero = plan->sums_are_result && !plan->stores_last && !any_live(a_mask, band, unit->depth);
+            const bool is_zero =
+                plan->sums_are_result && !plan->stores_last && !any_live(a_mask, band, unit->depth);
             const bool dead = is_zero || !any_live(out_mask, band, columns);
             if (dead && storing)
                 store_zeros(plan, result, unit->batch, band, columns);

@@ -49,9 +49,10 @@ OUTLINE void multiply_units(const Plan *plan, Operands *operands, const Result *
     }
 }
 
-KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a, const __global b_stored *b,
-                     const __global uchar *a_mask, __global out_stored *out, const __global stored *c,
-                     const __global uchar *out_mask, real alpha, real beta FUSED_PARAMS)
+KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a,
+                     const __global b_stored *b, const __global uchar *a_mask, __global out_stored *out,
+                     const __global stored *c, const __global uchar *out_mask, real alpha,
+                     real beta FUSED_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
     Operands operands = {

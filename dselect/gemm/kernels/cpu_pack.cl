@@ -136,14 +136,16 @@ OUTLINE void pack_b(Source from, long rows, long columns, Packed to)
 
 // Packs a whole resident operand, once. Each work-item takes `item_rows` rows of one matrix of the batch.
 // The `column` of `to_strides` is the distance between tiles.
-KERNEL void pack_whole(const __global uchar *buffer, Strides strides, __global uchar *copy, Strides to_strides,
-                       long is_b, long rows, long columns, long item_rows)
+KERNEL void pack_whole(const __global uchar *buffer, Strides strides, __global uchar *copy,
+                       Strides to_strides, long is_b, long rows, long columns, long item_rows)
 {
     const Range mine = take(get_global_id(0) * item_rows, item_rows, rows);
     const long batch = get_global_id(1), at = offset_of(to_strides, batch, mine.begin, 0);
     const Source from = {buffer, offset_of(strides, batch, mine.begin, 0), strides.row, strides.column};
     if (is_b)
-        pack_b(from, size(mine), columns, (Packed){(__global b_packed *)copy + at, TILE_N, to_strides.column});
+        pack_b(from, size(mine), columns,
+               (Packed){(__global b_packed *)copy + at, TILE_N, to_strides.column});
     else
-        pack_a(from, size(mine), columns, (Packed){(__global a_packed *)copy + at, to_strides.row, TILE_COLUMNS});
+        pack_a(from, size(mine), columns,
+               (Packed){(__global a_packed *)copy + at, to_strides.row, TILE_COLUMNS});
 }

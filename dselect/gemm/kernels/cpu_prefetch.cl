@@ -40,12 +40,12 @@ INLINE Prefetch plan_prefetch(const Plan *plan, const Operands *operands, const 
     if (b.column != 1 || (plan->b_tile && plan->m <= TILE_M))
         return prefetch;
     Panel panel = {0, b.row, TILE_N, plan->n};
-    prefetch.start.first =
-        (const __global uchar *)(operands->b + offset_of(b, unit->batch, next.pass.begin, next.columns.begin));
+    const __global void *first = operands->b + offset_of(b, unit->batch, next.pass.begin, next.columns.begin);
     if (plan->b_tile) {
         panel = resident_panel(plan, operands, unit, next);
-        prefetch.start.first = (const __global uchar *)panel.first;
+        first = panel.first;
     }
+    prefetch.start.first = (const __global uchar *)first;
     const long item_bytes = plan->b_tile ? sizeof(b_packed) : sizeof(b_stored);
     prefetch.tiles = (size(next.columns) + TILE_N - 1) / TILE_N;
     prefetch.strips = min((size(unit->block_rows) + TILE_M - 1) / TILE_M, (long)STEPS_A_PREFETCH);

@@ -22,7 +22,8 @@ INLINE void scale_row(const Plan *plan, const Result *result, __global real *sum
     ROLLED for (long j = 0; j < plan->n; j += WIDTH) {
         vec z = result->alpha * load_all(sums + j);
         if (result->c)
-            z += result->beta * load_some(result->c + offset_of(plan->c, batch, row, j), plan->c.column, plan->n - j);
+            z += result->beta * load_some(result->c + offset_of(plan->c, batch, row, j), plan->c.column,
+                                          plan->n - j);
         store_all(z, sums + j);
     }
 }

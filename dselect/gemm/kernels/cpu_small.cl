@@ -82,9 +82,10 @@ OUTLINE void multiply_units(const Plan *plan, const __global a_stored *all_a, co
 }
 
 // The same arguments as in cpu_gemm.cl.
-KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a, const __global b_stored *b,
-                     const __global uchar *a_mask, __global out_stored *out, const __global stored *c,
-                     const __global uchar *out_mask, real alpha, real beta EPILOGUE_PARAMS)
+KERNEL void multiply(Plan plan, __global real *scratch, const __global a_stored *a,
+                     const __global b_stored *b, const __global uchar *a_mask, __global out_stored *out,
+                     const __global stored *c, const __global uchar *out_mask, real alpha,
+                     real beta EPILOGUE_PARAMS)
 {
     const Result result = {out, c, alpha, beta};
     Range units;

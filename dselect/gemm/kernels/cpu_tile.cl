@@ -92,10 +92,10 @@ INLINE void add_step(vec sums[TILE_M][TILE_WIDTH], const __global a_packed **a, 
 #endif
 }
 
-INLINE void prefetch_bytes(const __global uchar *first, int count)
+INLINE void prefetch_bytes(const __global void *first, int count)
 {
     UNROLLED for (int j = 0; j < count; j += LINE_BYTES)
-        prefetch_l2(first + j);
+        prefetch_l2((const __global uchar *)first + j);
 }
 
 INLINE void multiply_corner(const Tile *tile, int height, int width)
@@ -126,8 +126,7 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
                 prefetch_bytes(tile->destination + rows_prefetched * tile->destination_row_bytes,
                                TILE_N * sizeof(real));
                 if (tile->earlier)
-                    prefetch_bytes((const __global uchar *)(tile->earlier + rows_prefetched * tile->earlier_row),
-                                   TILE_N * sizeof(real));
+                    prefetch_bytes(tile->earlier + rows_prefetched * tile->earlier_row, TILE_N * sizeof(real));
                 rows_prefetched++;
             }
             ROLLED for (int i = 0; i < LINE(a_packed); i += STEPS_A_PREFETCH * STEP_K) {

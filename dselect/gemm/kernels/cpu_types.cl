@@ -1,4 +1,4 @@
-// The element types of one program. vectors.cl has `stored`, that of the product, and `real`, that of its sums.
+// The element types of one program. vectors.cl has `stored`, the product's, and `real`, that of its sums.
 //
 // Defined by the launcher:
 //   TILE_M, TILE_N      rows and columns of the register tile
@@ -34,7 +34,7 @@ typedef a_stored a_packed;
 typedef real a_packed;
 #endif
 
-// A packed bfloat16 b stays narrow, with rows 2i and 2i + 1 interleaved: each 32-bit lane holds a column's pair.
+// A packed bfloat16 b stays narrow, with rows 2i and 2i + 1 interleaved: a 32-bit lane holds a pair.
 #define PAIRS (B_BFLOAT && !STREAM && !DOT)
 #define STEP_K (1 + PAIRS)
 #if STREAM || DOT || PAIRS
