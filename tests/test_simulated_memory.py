@@ -1,6 +1,7 @@
 """Moves on the virtual clock."""
 
 import math
+import random
 import threading
 
 import pytest
@@ -100,3 +101,21 @@ def test_an_eviction_takes_time_on_the_way_out():
 def test_a_link_that_cannot_exist_is_refused(arguments):
     with pytest.raises(ValueError, match="must be a"):
         SimulatedMemory(*arguments)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_task_that_displaces_a_prefetch_of_its_own_arguments_still_has_room_for_its_result(seed):
+    simulator, policy = simulate(gpu("small", capacity_bytes=2400), gpu("large", capacity_bytes=3200))
+    memories, free_bytes = {each.resource: each.memory for each in policy.candidates}, []
+
+    def add(x, y):
+        memory = memories[ds.current_resource()]
+        free_bytes.append(memory.capacity_bytes - memory.used_bytes)
+        return x + y
+
+    task, choose, values = staged("add", add), random.Random(seed).choice, [block(0), ds.resident(block(1))]
+    with policy, simulator:
+        for _ in range(40):
+            values.append(policy.enqueue(task, choose(values), choose(values)))
+    assert len(free_bytes) == 40
+    assert min(free_bytes) >= 800

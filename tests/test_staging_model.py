@@ -143,7 +143,7 @@ class Staging(RuleBasedStateMachine):
 
     @invariant()
     def stays_within_capacity(self):
-        assert all(memory.used_bytes <= CAPACITY_BYTES for memory in self.memories[1:])
+        assert all(memory.free_bytes >= 0 for memory in self.memories[1:])
 
     @invariant()
     def whoever_waits_has_something_to_wait_for(self):

@@ -371,3 +371,14 @@ def test_a_move_outside_any_task_is_shown_once_as_the_programs(tmp_path):
     after.result().get()
     moves = [each["args"] for each in slices(trace, tmp_path) if each["cat"] == "move"]
     assert [(each["source"], each["bytes"], each["task"]) for each in moves] == [("a", 1000, "the program")]
+
+
+@pytest.mark.parametrize("name", [0, ("rack", 1), b"card"])
+def test_a_resource_whose_name_is_not_text_is_shown_as_text(tmp_path, name):
+    simulator = Simulator([SimulatedDevice("a", 1.0, memory=SimulatedMemory(1000))])
+    size = ds.Task("size", staged=True).extend(simulated=lambda device, array: array.size)
+    policy = ds.RoundRobinPolicy({name: simulator.resources["a"]}, backend=simulator)
+    with policy, ds.Trace(policy) as trace, simulator:
+        policy.enqueue(size, np.zeros(8))
+    trace.save(tmp_path / "trace.html")
+    assert names(trace, tmp_path, "thread_name") == [str(name), f"host \u2192 {name}"]

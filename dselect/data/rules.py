@@ -113,10 +113,7 @@ def forget(copy: Copy) -> None:
 
 
 def _try_admit(effects: Effects, memory: Memory, reservation: Reservation) -> bool:
-    new_bytes = sum(array.nbytes for array in reservation.arrays if memory not in array.plain)
-    if new_bytes + reservation.spare_bytes > memory.free_bytes and not _make_room(
-        effects, memory, reservation, new_bytes + reservation.spare_bytes
-    ):
+    if _lacking_bytes(memory, reservation) > 0 and not _make_room(effects, memory, reservation):
         return False
     (memory.waiting_prefetches if reservation.is_prefetch else memory.waiting).pop(reservation)
     if reservation.is_prefetch:
@@ -125,13 +122,16 @@ def _try_admit(effects: Effects, memory: Memory, reservation: Reservation) -> bo
     return True
 
 
-def _make_room(effects: Effects, memory: Memory, reservation: Reservation, nbytes: int) -> bool:
-    """Evict until `nbytes` are free. False if that means waiting, for a download or for other calls."""
-    victims = memory.idle_copies(nbytes - memory.free_bytes, reservation.arrays)
-    while not _suffice(victims, memory, nbytes) and memory.prefetches and not reservation.is_prefetch:
+def _make_room(effects: Effects, memory: Memory, reservation: Reservation) -> bool:
+    """Evict until it fits. False if that means waiting, for a download or for other calls."""
+    while True:
+        # Counted anew each time: a prefetch that is put off gives up the room of arrays that both need.
+        nbytes = _lacking_bytes(memory, reservation)
+        victims = memory.idle_copies(nbytes, reservation.arrays)
+        is_short = sum(copy.nbytes for copy in victims) < nbytes
+        if not is_short or reservation.is_prefetch or not memory.prefetches:
+            break
         _put_off(effects, memory, next(reversed(memory.prefetches)))
-        victims = memory.idle_copies(nbytes - memory.free_bytes, reservation.arrays)
-    is_short = not _suffice(victims, memory, nbytes)
     # With nobody to wait for, as when the capacity has been lowered, it overfills the memory.
     if (
         is_short
@@ -147,8 +147,9 @@ def _make_room(effects: Effects, memory: Memory, reservation: Reservation, nbyte
     return not only_copies
 
 
-def _suffice(victims: list[Copy], memory: Memory, nbytes: int) -> bool:
-    return memory.free_bytes + sum(copy.nbytes for copy in victims) >= nbytes
+def _lacking_bytes(memory: Memory, reservation: Reservation) -> float:
+    new_bytes = sum(array.nbytes for array in reservation.arrays if memory not in array.plain)
+    return new_bytes + reservation.spare_bytes - memory.free_bytes
 
 
 def _put_off(effects: Effects, memory: Memory, prefetch: Reservation) -> None:

@@ -94,7 +94,7 @@ def arrange(
         lanes = []
         for each in candidates:
             bars = place_runs(by_resource[index, each.index], start, each.concurrency, ids)
-            lanes.append(Lane(each.name, each.identity, each.concurrency, bars))
+            lanes.append(Lane(str(each.name), each.identity, each.concurrency, bars))
         offset = real_starts.get(index, trace_start) - trace_start
         timelines.append(Timeline(name, offset, end - start, lanes, _links(by_policy[index], start, ids)))
     return timelines

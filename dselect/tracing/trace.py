@@ -163,7 +163,8 @@ class _Follower:
         """Another policy may know the same memory by another name."""
         if memory is None:
             return None
-        return next((each.name for each in self.policy.candidates if each.memory is memory), memory.name)
+        names = (each.name for each in self.policy.candidates if each.memory is memory)
+        return str(next(names, memory.name))
 
 
 def check_path(path: str | os.PathLike[str]) -> str:
