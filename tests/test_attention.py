@@ -221,6 +221,73 @@ def test_a_function_that_does_not_fuse_gives_the_same_result(run_natively, score
     check(run_natively, *operands(300, 200, 8, batch=(2,)), score=score, causal=True)
 
 
+def clips_into_a_positional_out(s):
+    np.clip(s, -0.1, 0.1, s)
+    return s
+
+
+def replaces_nan_in_place(s):
+    s = np.sqrt(s)
+    np.nan_to_num(s, copy=False)
+    return s
+
+
+def writes_through_an_alias(s):
+    alias = s.astype(s.dtype, copy=False)
+    alias *= 2
+    return s
+
+
+def writes_a_comparison_into_the_scores(s):
+    np.greater(s, 0, out=s)
+    return s + s
+
+
+def reuses_a_scratch_array(s):
+    scratch = np.arange(s.shape[-1]) / s.shape[-1]
+    s = s + scratch
+    scratch *= -3
+    return s + scratch
+
+
+def catches_a_refusal(s):
+    try:
+        return np.tril(s)
+    except Exception:
+        return s
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        clips_into_a_positional_out,
+        replaces_nan_in_place,
+        writes_through_an_alias,
+        writes_a_comparison_into_the_scores,
+        reuses_a_scratch_array,
+        catches_a_refusal,
+        lambda s: 2 * s if isinstance(s, np.ndarray) else s,
+        lambda s: 2 * s if hasattr(s, "mean") else s,
+        lambda s: 2 * s if (s > 0).dtype == bool else s,
+    ],
+)
+@pytest.mark.parametrize("keys", [50, 40_000], ids=["short", "long"])
+def test_a_function_acts_as_it_would_on_real_scores(in_numpy, score, keys):
+    check(in_numpy, *operands(3, keys, 4), score=score)
+
+
+def test_a_function_that_keeps_the_scores_gets_real_ones(in_numpy):
+    q, k, v = operands(5, 6, 4)
+    seen = []
+    in_numpy(q, k, v, scale=1, score=lambda s: seen.append(s) or s)
+    np.testing.assert_allclose(seen[-1], q @ k.T, atol=1e-6)
+
+
+def test_the_least_float64_is_a_finite_score(run_natively):
+    padding = np.where(np.arange(5)[:, None] < 3, 0, np.finfo(np.float64).min) + np.zeros(6)
+    check(run_natively, *operands(5, 6, 4), score=lambda s: s + padding)
+
+
 @pytest.mark.parametrize(
     ("score", "error", "words"),
     [

@@ -31,7 +31,7 @@ Q, K, V = operands(5, 300, 4, 3, batch=(2,))
         ({"q": normal(3, 5, 4)}, ValueError, r"\(3, 5, 4\), \(2, 300, 4\).*do not broadcast"),
         ({"q": Q[0, 0]}, ValueError, r"q has shape \(4,\).*q\[None\]"),
         ({"block_mask": np.ones((1, 2), bool)}, ValueError, r"shape \(1, 2\).*needs one of shape \(1, 3\)"),
-        ({"block_mask": np.ones((3, 1, 3), bool)}, ValueError, r"shape \(3, 1, 3\)"),
+        ({"block_mask": np.ones((3, 1, 3), bool)}, ValueError, r"shape \(3, 1, 3\).*broadcast to \(2,\)"),
         ({"block_mask": np.ones((1, 3))}, TypeError, "boolean"),
         ({"mask_block": 0}, ValueError, "at least 1"),
         ({"scale": np.ones(4)}, TypeError, "scale.*one real number"),

@@ -150,6 +150,11 @@ def test_numpys_error_is_raised_by_submit_itself(a, b, out):
         assert [stats.submitted for stats in policy.stats().values()] == [0]
 
 
+def test_operands_that_do_not_fit_are_both_named():
+    with pytest.raises(ValueError, match=r"a has shape \(5, 4\) and b has shape \(3, 2\)"):
+        matmul(np.ones((5, 4)), np.ones((3, 2)))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

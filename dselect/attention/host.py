@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dselect.attention.problem import Problem
+from dselect.attention.score import narrowed
 from dselect.fusion.views import Array, broadcast, broadcasts_to, compact
 
 # Blocks of scores take an eighth of the inputs' size, within these bounds. Smaller ones spend their time in
@@ -110,7 +111,8 @@ def _scorer(problem: Problem) -> Scorer:
     if score is None:
         return products
     if score.steps is None:
-        whole = broadcast(_checked(score.function(products((), slice(None), slice(None))), shape), shape)
+        result = score.function(products((), slice(None), slice(None)))
+        whole = broadcast(narrowed(_checked(result, shape), dtype), shape)
         return lambda heads, queries, keys: whole[heads][..., queries, keys].astype(dtype)
 
     def scored(heads: Heads, queries: slice, keys: Keys) -> Array:
@@ -121,7 +123,7 @@ def _scorer(problem: Problem) -> Scorer:
             return rows[..., keys] if rows.shape[-1] > 1 else rows
 
         block = products(heads, queries, keys)
-        np.copyto(block, _checked(score.play(block, part), block.shape))
+        np.copyto(block, narrowed(_checked(score.play(block, part), block.shape), dtype))
         return block
 
     return scored

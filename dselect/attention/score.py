@@ -8,25 +8,25 @@ of those arrays, or on the tracer, which knows fewer functions but turns them in
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from dselect.fusion.recording import Recording
 from dselect.fusion.views import Array, broadcasts_to, compact
 
-# The elementwise functions that are not ufuncs.
-_ELEMENTWISE = {
-    np.where,
-    np.clip,
-    np.nan_to_num,
-    np.round,
-    np.copy,
-    np.full_like,
-    np.zeros_like,
-    np.ones_like,
+# The elementwise functions that are not ufuncs, and how many of their arguments are operands.
+_ELEMENTWISE: dict[Any, range] = {
+    np.where: range(3, 4),  # With one, it finds indices.
+    np.clip: range(1, 4),
+    np.round: range(1, 3),
+    np.full_like: range(1, 3),
+    **dict.fromkeys([np.nan_to_num, np.copy, np.zeros_like, np.ones_like], range(1, 2)),
 }
 
 
@@ -58,14 +58,20 @@ class Score(NamedTuple):
 
 def record(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Score:
     """`function` for scores of this shape and dtype, with the values that it captures now."""
-    steps: list[_Step] = []
+    recording, steps = Recording(has_columns=True), list[_Step]()
     try:
-        result = function(_StandIn(steps, _SCORES, shape, dtype))
+        with np.errstate(all="ignore"):
+            result = function(_StandIn(recording, steps, _SCORES, shape, dtype))
+        recording.check_watched()
     except Exception:  # If the fault is the function's own, it comes again with the real scores.
         return Score(function, None)
-    if not isinstance(result, _StandIn):
+    if recording.refusal or type(result) is not _StandIn:
         return Score(function, None)
-    del steps[next((i + 1 for i, step in enumerate(steps) if step is result.step), 0) :]
+    last, kept = result.step, weakref.ref(recording)
+    del result, recording
+    if kept() is not None:  # The function has put a stand-in by, where its caller expects the scores.
+        return Score(function, None)
+    del steps[next((i + 1 for i, step in enumerate(steps) if step is last), 0) :]
     score = Score(function, steps)
     for array in score.arrays:
         if not broadcasts_to(array.shape, shape):
@@ -89,65 +95,88 @@ def narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 class _StandIn(NDArrayOperatorsMixin):
-    """Raises at whatever is not elementwise."""
+    """Refuses whatever is not elementwise. The refusal stands even if the function catches it."""
 
-    def __init__(self, steps: list[_Step], step: _Step, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._steps, self.step = steps, step
+    def __init__(
+        self, recording: Recording, steps: list[_Step], step: _Step, shape: tuple[int, ...], dtype: Any
+    ) -> None:
+        self._recording, self._steps, self.step = recording, steps, step
         self.shape, self.ndim, self.size, self.dtype = shape, len(shape), math.prod(shape), dtype
 
-    def _then(self, function: Callable[..., Any], *operands: Any) -> _StandIn:
-        self._steps.append(_Step(function, tuple(map(_operand, operands))))
-        return _StandIn(self._steps, self._steps[-1], self.shape, self.dtype)
+    def _then(self, function: Callable[..., Any], *values: Any) -> _StandIn:
+        operands = [self._operand(each) for each in values]
+        dtype = function(*map(_emptied, operands)).dtype
+        step = _Step(function, tuple([x.step if type(x) is _StandIn else x for x in operands]))
+        self._steps.append(step)
+        return _StandIn(self._recording, self._steps, step, self.shape, dtype)
+
+    def _operand(self, value: Any) -> Any:
+        is_own = type(value) is _StandIn and value._recording is self._recording
+        return value if is_own or value is None or np.isscalar(value) else self._recording.snapshot(value)
+
+    def _deliver(self, result: _StandIn, out: Any) -> _StandIn:
+        if out is None:
+            return result
+        if type(out) is not _StandIn:
+            self._refuse()
+        out.step = result.astype(out.dtype, copy=False).step
+        return out
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._recording.refuse("it is not elementwise")
+
+    __array__ = __bool__ = __float__ = __getitem__ = __iter__ = __reduce_ex__ = __str__ = _refuse
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray  # For `isinstance`, or a function could take a path that real scores would not.
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            self._refuse()
+        raise AttributeError(name)
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        (out,) = options.pop("out", [None])
+        out = options.pop("out", [None])[0]
         if method != "__call__" or ufunc.signature or ufunc.nout > 1 or options:
-            return NotImplemented
-        return _deliver(self._then(ufunc, *inputs), out)
+            self._refuse()
+        return self._deliver(self._then(ufunc, *inputs), out)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        out = kwargs.pop("out", None)
-        if function not in _ELEMENTWISE or any(map(np.ndim, kwargs.values())):
-            return NotImplemented
-        if function is np.where and len(args) == 1:  # That finds indices.
-            return NotImplemented
-        return _deliver(self._then(partial(function, **kwargs), *args), out)
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
+        out = kwargs.pop("out", None) if kwargs.pop("copy", True) else self
+        if len(args) not in _ELEMENTWISE.get(function, ()) or any(map(np.ndim, kwargs.values())):
+            self._refuse()
+        return self._deliver(self._then(partial(function, **kwargs), *args), out)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """`s[condition] = number`, or `s[..., mask] = number`."""
         is_trailing = isinstance(index, tuple) and len(index) == 2 and index[0] is ...
         where = index[1] if is_trailing else index
         is_mask = isinstance(where, np.ndarray) and where.dtype == bool
-        fits = is_mask and where.shape == (self.shape[-where.ndim :] if is_trailing else self.shape)
-        if not (fits or isinstance(index, _StandIn)) or np.ndim(value):
-            raise TypeError("not elementwise")
-        self.step = self._then(np.where, where, value, self).step
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("not elementwise")
-
-    __bool__ = __array__
+        if not is_mask or where.shape != self.shape[-where.ndim * is_trailing :] or np.ndim(value):
+            self._refuse()
+        self._deliver(self._then(np.where, where, value, self), self)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> _StandIn:
-        return self._then(lambda values: values.astype(dtype), self)
+        if np.dtype(dtype) == self.dtype:
+            return self.copy() if copy else self
+        return self._then(methodcaller("astype", dtype), self)
 
-    def clip(self, min: Any = None, max: Any = None) -> _StandIn:
-        return self._then(np.clip, self, min, max)
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> _StandIn:
+        return self._deliver(self._then(np.clip, self, min, max), out)
+
+    def round(self, decimals: int = 0) -> _StandIn:
+        return self._then(np.round, self, decimals)
 
     def copy(self) -> _StandIn:
-        return _StandIn(self._steps, self.step, self.shape, self.dtype)
+        return _StandIn(self._recording, self._steps, self.step, self.shape, self.dtype)
 
 
-def _operand(value: Any) -> Any:
-    if isinstance(value, _StandIn):
-        return value.step
-    return value if value is None or np.isscalar(value) else np.asarray(value)
-
-
-def _deliver(result: _StandIn, out: Any) -> Any:
-    if out is None:
-        return result
-    if not isinstance(out, _StandIn):
-        return NotImplemented
-    out.step = result.step
-    return out
+def _emptied(operand: Any) -> Any:
+    """With no elements, for NumPy to tell a result's dtype."""
+    return np.empty(0, operand.dtype) if isinstance(operand, np.ndarray) else operand

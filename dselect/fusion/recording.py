@@ -39,15 +39,19 @@ class Recording:
         if kind is float or kind is int:
             self.captured.append(value)
             return graph.captured_number(slot, kind)
+        self.captured.append(array := self.snapshot(value))
+        return graph.captured_array(slot, array.shape, array.dtype)
+
+    def snapshot(self, value: Any) -> Array:
+        """The value as an array that keeps what it holds now, or else that `check_watched` looks at."""
+        kind: type = type(value)
         if kind not in _PLAIN_TYPES and not _only_converts(kind):
             self.refuse(f"it captures a {kind.__name__}, not a NumPy array or a number")
         array = np.asarray(value)
         if array.nbytes <= SNAPSHOT_BYTES:
-            array = array.copy()
-        else:
-            self.watched.append((array, _some_elements(array)))
-        self.captured.append(array)
-        return graph.captured_array(slot, array.shape, array.dtype)
+            return array.copy()
+        self.watched.append((array, _some_elements(array)))
+        return array
 
     def check_watched(self) -> None:
         for array, elements in self.watched:

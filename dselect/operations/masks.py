@@ -50,10 +50,12 @@ def fit_mask(name: str, mask: Mask, shape: tuple[int, ...], lost_axes: tuple[int
     expected = mask_shape(sizes[-2], sizes[-1], block)
     if lost_axes and mask.shape == (math.prod(expected),):
         return mask.reshape(expected)
-    if mask.shape[-2:] != expected or not broadcasts_to(mask.shape[:-2], tuple(sizes[:-2])):
+    batch = tuple(sizes[:-2])
+    if mask.shape[-2:] != expected or not broadcasts_to(mask.shape[:-2], batch):
+        leading = f", after any leading axes that broadcast to {batch}" if batch and mask.ndim > 2 else ""
         raise ValueError(
             f"{name} has shape {mask.shape}, but an array of shape {shape} in blocks of "
-            f"mask_block={block} needs one of shape {expected}"
+            f"mask_block={block} needs one of shape {expected}{leading}"
         )
     return mask
 

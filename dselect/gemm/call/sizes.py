@@ -29,7 +29,13 @@ def sizes_of(a: tuple[int, ...], b: tuple[int, ...]) -> Sizes:
     if not (a and b and a[-1] == b[-min(len(b), 2)]) or not all(
         x == y or 1 in (x, y) for x, y in zip(reversed(a[:-2]), reversed(b[:-2]), strict=False)
     ):
-        np.matmul(_hollow(a), _hollow(b))  # raises, in NumPy's words
+        try:
+            np.matmul(_hollow(a), _hollow(b))
+        except ValueError as error:  # in NumPy's words, which name one size of each
+            error.add_note(
+                f"a has shape {a} and b has shape {b}, but they must be (..., m, k) and (..., k, n)"
+            )
+            raise
         raise ValueError(f"matmul: shapes {a} and {b} do not match")
     batch_shape, rows, columns = np.broadcast_shapes(a[:-2], b[:-2]), a[-2:-1], b[1:][-1:]
     shape = batch_shape + rows + columns
