@@ -2,8 +2,9 @@
 
 import sys
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from types import FunctionType
@@ -57,6 +58,21 @@ class HostExecutor(ThreadPoolExecutor):
 class _CpuBackend(BackendBase):
     kind = "cpu"
 
+    def submit(self, resource: Executor, job: Job) -> None:
+        try:
+            if job.is_launcher:
+                _launch(job)
+            else:
+                self._submit_task(resource, job)
+        except RuntimeError as error:
+            # Executors refuse work in these words, with no class of their own. As a fault, it rests them.
+            if str(error).startswith("cannot schedule new futures"):
+                raise BrokenExecutor(*error.args) from error
+            raise
+
+    @abstractmethod
+    def _submit_task(self, executor: Executor, job: Job) -> None: ...
+
     def concurrency(self, resource: Executor) -> int:
         return getattr(resource, "_max_workers", None) or 1  # Executors have no public way to ask.
 
@@ -76,12 +92,9 @@ class ThreadBackend(_CpuBackend):
     def caller_turn(self, resource: Executor) -> AbstractContextManager[Any] | None:
         return resource.turn if isinstance(resource, HostExecutor) else None
 
-    def submit(self, resource: Executor, job: Job) -> None:
-        if job.is_launcher:
-            _launch(job)
-        else:
-            future = resource.submit(job.execute, self.caller_turn(resource))
-            future.add_done_callback(partial(_end_if_never_run, job))
+    def _submit_task(self, executor: Executor, job: Job) -> None:
+        future = executor.submit(job.execute, self.caller_turn(executor))
+        future.add_done_callback(partial(_end_if_never_run, job))
 
 
 class ExecutorBackend(_CpuBackend):
@@ -96,13 +109,10 @@ class ExecutorBackend(_CpuBackend):
         functions = functions_for(task, "cpu") if runs_here(resource) is False else ()
         return OUT_REFUSAL if any(has_out(function, "cpu", args, kwargs) for function in functions) else None
 
-    def submit(self, resource: Executor, job: Job) -> None:
-        if job.is_launcher:
-            _launch(job)
-        else:
-            shielded(self._submit_task, resource, job)
-
     def _submit_task(self, executor: Executor, job: Job) -> None:
+        shielded(self._send, executor, job)
+
+    def _send(self, executor: Executor, job: Job) -> None:
         future = executor.submit(run_anywhere, PortableJob(job))
         future.add_done_callback(partial(end_with, job, partial(_finish_task, executor)))
 
