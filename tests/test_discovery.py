@@ -271,10 +271,17 @@ def test_a_processor_with_memory_of_its_own_is_not_this_machines(machine):
 
 @pytest.mark.parametrize(("setting", "wanted"), [("gpu1", [1]), ("gpu0,gpu2", [0, 2]), ("cl-cpu", [3])])
 def test_a_hidden_device_gets_no_context(machine, setting, wanted):
-    devices = [*(StandIn("A100") for _ in range(3)), StandIn("Xeon", type=cl.device_type.CPU)]
+    devices = [*map(StandIn, ("T400", "A100", "A100")), StandIn("Xeon", type=cl.device_type.CPU)]
     discover = machine({"NVIDIA CUDA": devices[:3], "PoCL 3.1": devices[3:]})
     assert len(discover(setting)) == len(wanted)
     assert discover.touched == {devices[position] for position in wanted}
+
+
+def test_a_hidden_card_of_another_vendor_gets_no_context(machine):
+    wanted = StandIn("GeForce")
+    discover = machine({"Intel(R) OpenCL Graphics": [StandIn("Iris")], "NVIDIA CUDA": [wanted]})
+    assert discover("gpu1") == {"gpu1": "NVIDIA CUDA"}
+    assert discover.touched == {wanted}
 
 
 def test_a_name_means_the_same_device_behind_a_broken_one_whatever_is_hidden(machine):

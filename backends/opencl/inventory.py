@@ -94,13 +94,12 @@ def _to_probe(entries: Sequence[Entry], terms: Sequence[str]) -> set[int]:
     wanted = [entry for term in terms or ["opencl"] for entry in matching(entries, term)]
     positions = {entries.index(entry) for entry in wanted}
     for named in (entry for entry in wanted if entry.name in terms):
-        # "gpu1" is the second GPU that works. Its own probe speaks for its twins.
-        positions |= {
-            position
-            for position, earlier in enumerate(entries[: entries.index(named)])
-            if _kind(earlier.device) == _kind(named.device)
-            and (earlier.driver, earlier.model) != (named.driver, named.model)
-        }
+        # "gpu1" is the second GPU that works, so a fault in an earlier one passes the name to a later one.
+        # Its own probe speaks for the other cards of its driver.
+        peers = [entry for entry in entries if entry.name and _kind(entry.device) == _kind(named.device)]
+        if named is not peers[-1]:
+            earlier = peers[: peers.index(named)]
+            positions |= {entries.index(entry) for entry in earlier if entry.driver != named.driver}
     return positions
 
 
