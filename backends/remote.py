@@ -53,9 +53,8 @@ def run_and_time(
 
 def finish_with(job: Job, ran: Ran) -> None:
     job.notes += ran.notes
-    job.finish(
-        ran.result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes
-    )
+    result = ran.result.unpack() if isinstance(ran.result, PackedError) else ran.result
+    job.finish(result, ran.seconds, transfer_seconds=ran.transfer_seconds, transfer_bytes=ran.transfer_bytes)
 
 
 def has_out(function: Callable[..., Any], kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -103,9 +102,11 @@ def run_anywhere(portable: PortableJob) -> Reply:
     if portable.has_out:
         return Reply(False, None)
     try:
-        return Reply(False, run_and_time(Scope(Elsewhere()), *portable.call))
+        ran = run_and_time(Scope(Elsewhere()), *portable.call)
     except BaseException as error:
         return Reply(False, PackedError(error))
+    is_error = isinstance(ran.result, BaseException)  # One that is returned can break a pool too.
+    return Reply(False, ran._replace(result=PackedError(ran.result)) if is_error else ran)
 
 
 class Portability:

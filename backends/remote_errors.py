@@ -9,7 +9,15 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any
+
+# The first may be any object, of any size. The others are rebuilt apart.
+_FIELDS_LEFT_BEHIND = {
+    (AttributeError, "obj"),
+    (BaseExceptionGroup, "exceptions"),
+    (BaseException, "__suppress_context__"),
+}
 
 
 class RemoteTraceback(Exception):
@@ -33,7 +41,7 @@ class PackedError:
 
     def __init__(self, error: BaseException, *, is_fault: bool = False) -> None:
         self._chain = [_PackedLink(link) for link in _causes(error)]
-        self._traceback = RemoteTraceback("".join(traceback.format_exception(error)), is_fault)
+        self._traceback = RemoteTraceback(_traceback_text(error), is_fault)
 
     def unpack(self) -> BaseException:
         error: BaseException = self._traceback
@@ -49,7 +57,7 @@ class _PackedLink:
     def __init__(self, error: BaseException) -> None:
         kind = type(error)
         built_in = _built_in_base(kind)
-        self._summary = "".join(traceback.format_exception_only(error)).strip()
+        self._summary = _summary(error)
         self._whole = _dumps(error) if kind.__reduce__ is not built_in.__reduce__ else None
         self._classes = [_dumps(base) for base in kind.__mro__ if issubclass(base, BaseException)]
         self._members = list(
@@ -70,7 +78,7 @@ class _PackedLink:
             error = self._rebuild()
         for name, data in self._attributes.items():
             if (value := _loads(data, default=_LOST)) is not _LOST:
-                with suppress(AttributeError):
+                with suppress(Exception):
                     object.__setattr__(error, name, value)
         return error
 
@@ -110,9 +118,29 @@ def _built_in_base(kind: type[BaseException]) -> type[BaseException]:
 
 
 def _fields(error: BaseException) -> dict[str, Any]:
-    """What its classes keep in `__slots__`."""
-    state = object.__getstate__(error)
-    return state[1] if isinstance(state, tuple) else {}
+    """What its classes keep outside `__dict__`: in `__slots__`, or built in, as `NameError.name` is."""
+    fields = {}
+    for kind in type(error).__mro__:
+        for name, member in vars(kind).items():
+            if isinstance(member, MemberDescriptorType) and (kind, name) not in _FIELDS_LEFT_BEHIND:
+                with suppress(AttributeError):  # The slot is empty.
+                    fields[name] = member.__get__(error)
+                    if (
+                        fields[name] is None and kind.__module__ == "builtins"
+                    ):  # Unset, which prints otherwise.
+                        del fields[name]
+    return fields
+
+
+def _traceback_text(error: BaseException) -> str:
+    try:
+        return "".join(traceback.format_exception(error))
+    except Exception:  # Its `__getattr__` raises something else than AttributeError, when asked for notes.
+        return "".join(traceback.format_tb(error.__traceback__)) + _summary(error)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__qualname__}: {_text(error)}"
 
 
 def _dumps(value: Any) -> bytes | None:

@@ -8,6 +8,7 @@ import time
 import traceback
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -79,6 +80,24 @@ def test_shutting_the_executor_down_ends_every_submission():
         assert "after shutdown" in str(policy.submit(task).exception())
         release.set()
     assert counts(policy) == (3, 1, 1, 1, 0)
+
+
+@pytest.mark.parametrize("make_pool", [ThreadPoolExecutor, process_pool])
+@pytest.mark.parametrize("work", [ds.Task("t", cpu=int), lambda pool: pool.submit(int)])
+def test_a_pool_that_has_been_shut_down_is_rested(make_pool, work):
+    closed = make_pool()
+    closed.shutdown()
+    with ThreadPoolExecutor(1) as healthy, ds.DynamicLoadPolicy([closed, healthy]) as policy:
+        errors = [error for _ in range(30) if (error := policy.submit(work).exception(10))]
+    assert 3 <= len(errors) < 10
+    assert all(isinstance(error, RuntimeError) and "after shutdown" in str(error) for error in errors)
+
+
+def test_a_pool_is_not_blamed_for_one_that_its_task_has_shut_down():
+    inner = ThreadPoolExecutor()
+    inner.shutdown()
+    with ThreadPoolExecutor(1) as pool, ds.FixedResourcePolicy([pool]) as policy:
+        assert type(policy.submit(ds.Task("t", cpu=inner.submit), int).exception(10)) is RuntimeError
 
 
 def test_a_broken_thread_pool_fails_its_tasks():
@@ -213,6 +232,8 @@ ERRORS = {
     "group": lambda: ExceptionGroup("two", [Picky(3, column=4), KeyError("k")]),
     "unicode": lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
     "import": lambda: ImportError("no such", name="module"),
+    "attribute": lambda: AttributeError("no such", name="field"),
+    "http": lambda: HTTPError("address", 404, "not found", {}, None),
     "exit": lambda: SystemExit(3),
     "stop": lambda: StopIteration(5),
 }
@@ -235,6 +256,32 @@ def test_an_error_arrives_from_a_process_as_from_a_thread(processes, name):
     assert facts(error) == facts(ERRORS[name]())
     assert facts(error.__cause__) == facts(KeyError("why"))
     assert not error or "in raise_error" in "".join(traceback.format_exception(error))  # It skips falsy ones.
+
+
+def return_error(name):
+    return ERRORS[name]()
+
+
+def test_an_error_that_is_returned_does_not_break_the_pool(processes):
+    with ds.FixedResourcePolicy([processes]) as policy:
+        returned = policy.submit_and_wait(ds.Task("return", cpu=return_error), "os")
+    assert facts(returned) == facts(Missing("f"))
+
+
+class Response(Exception):
+    def __getattr__(self, name):
+        return self.args[0][name]
+
+
+def raise_response():
+    raise Response({"status": 404})
+
+
+def test_an_error_that_python_cannot_format_does_not_break_the_pool(processes):
+    with ds.FixedResourcePolicy([processes]) as policy:
+        error = policy.submit(ds.Task("raise", cpu=raise_response)).exception(20)
+    assert (type(error), error.status) == (Response, 404)
+    assert "in raise_response" in str(error.__cause__)
 
 
 def raise_what_cannot_travel():
