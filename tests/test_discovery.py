@@ -195,6 +195,12 @@ def test_the_programs_signal_handlers_survive(cl_device, discover):
     assert run_python(code) == "True\n"
 
 
+def test_child_processes_inherit_no_setting_of_pocls(cl_device, monkeypatch):
+    monkeypatch.delenv("HWLOC_PLUGINS_PATH", raising=False)
+    code = "import os, dselect as ds; ds.discover(); os.system('echo $HWLOC_PLUGINS_PATH')"
+    assert run_python(code) == "\n"
+
+
 class StandIn:
     """As much of a device or a platform as discovery asks about."""
 

@@ -95,7 +95,9 @@ def _without_pocls_cache(
 
 def _list_here(settings: Mapping[str, str], found: Findings) -> list[probe.Listed]:
     """Makes the platform query in this process, unless the program has made it already."""
-    with loader.environment({**settings, **_pocl_thread_settings()}), handlers_kept():
+    # PoCL sets this itself, behind `os.environ`, where it would reach the program's children, such as mpirun.
+    restored = {"HWLOC_PLUGINS_PATH": os.devnull}
+    with loader.environment({**restored, **settings, **_pocl_thread_settings()}), handlers_kept():
         listed = list(probe.list_devices())
     working = {key for key, fault in found.devices.items() if fault is None}
     for driver in {key.partition("|")[0] for key in working - {each.key for each in listed}}:
