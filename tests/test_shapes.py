@@ -62,6 +62,8 @@ def test_a_bad_argument_says_what_is_wrong(argument, message):
         "| m | n | k |\n|---|---|---|\n| 1024 | 16 | 64 |\n| 35 | 8457 | 2048 |\n",
         "   m     n     k\n1024    16    64\n  35  8457  2048\n",
         "# m n k\n1024 16 64\n35 8457 2048\n",
+        "m,n,k\n1024,16,64\n\nlayer,k,n,m\nfc,2048,8457,35\n",
+        "m,n,k,type\n1024,016,064,forward\n035,8457,2048,backward\n",
         "1024,16,64\n35,8457,2048\n1024,16,64\n",
         "m\tn\tk\n1024\t16\t64\n35\t8457\t2048\n".encode("utf-16"),
         "m,n,k\n1024,16,64\n35,8457,2048\n".encode("utf-16-be"),
@@ -87,6 +89,8 @@ def test_files_are_read_as_people_save_them(read, content):
         ("m,n,k\n1,nan,3\n", "line 2: n is 'nan'"),
         ("m;n;k\n1;2;9.000\n", "ambiguous: write 9 or 9000"),
         ("m,n,k\n1,024,16,64\n", "line 2: .* more cells than the header"),
+        ("m,n,k,note\n4,096,512,256\n", "line 2: a comma seems to have split a size"),
+        ("m,n,k,B,batch_size\n1,2,3,4,5\n", "b and batchsize could both be the batch"),
         ('m,n,k,note\n1,2,3,"open\n4,5,6,x\n', "open quote"),
         ("layer,m,n,k\nqkv,8,16,32\nmlp;64;128;256\n", "line 3: its sizes are not under m, n and k"),
         ("m,n,k,layer\n8,16,32,qkv\nmlp 64x128x256\n", "line 3: its sizes are not under m, n and k"),
@@ -106,6 +110,19 @@ def test_batch_and_dtype_are_read_unless_an_option_takes_their_place(read):
     text = "Batch size,M,N,K,data_type\n16,1,2,3,torch.float16\n,1,2,3,FP64\n"
     assert read(text) == [Shape(1, 2, 3, 16, "float16"), Shape(1, 2, 3, 1, "float64")]
     assert read(text.replace("FP64", "int8"), "batch", "dtype") == [Shape(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m,n,k,a_type,c_type,batch_count\n1,2,3,f16_r,f32_r,4\n",
+        "m,n,k,out_dtype,in_dtype,num_batches\n1,2,3,fp32,<class 'numpy.float16'>,4\n",
+        "m,n,k,Type,B\n1,2,3,half,4\n",
+        "m,n,k\nm,n,k,dtype,batch\n1,2,3,fp16,4\n",
+    ],
+)
+def test_batch_and_dtype_are_found_under_other_tools_names(read, content):
+    assert read(content) == [Shape(1, 2, 3, 4, "float16")]
 
 
 def test_a_skipped_row_that_holds_sizes_is_mentioned(read):

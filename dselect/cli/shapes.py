@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from dselect.cli.sizes import AXES, Shape, dtype_name, is_typed_shape, size, typed_shapes
+from dselect.cli.sizes import AXES, Shape, dtype_name, is_typed_shape, known_dtype, size, typed_shapes
 from dselect.core.errors import warn
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
@@ -17,9 +17,10 @@ MAX_SHAPES = 10_000  # Distinct ones. Each takes seconds to tune.
 _DELIMITERS = ",;\t| "
 _LINES_BEFORE_HEADER = 100
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # How .xlsx or .ods, and .xls, files begin.
-_SYNONYMS = dict.fromkeys(("b", "bs", "batches", "batchsize", "batchcount"), "batch") | dict.fromkeys(
-    ("datatype", "precision"), "dtype"
-)
+_SYNONYMS = {
+    "batch": re.compile(r"bs?|(n|num)?batch(es|size|count)?"),
+    "dtype": re.compile(r"(a|in|input)(d|data)?type|datatype|precision"),
+}
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$|\d+$)")  # Not a spreadsheet's #DIV/0! or ####, nor row #12.
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b:?", re.IGNORECASE)
 _THREE_NUMBERS = re.compile(r'(?<![^,;|\s"])\d+([,;|\s"x]+\d+){2}(?![^,;|\s"])')
@@ -48,12 +49,16 @@ def _read_file(path: str, ignored_columns: Collection[str]) -> list[Shape]:
         filled = [cell for cell in cells if cell.strip("-=:`")]
         sizes = tuple(row.get(axis, "") for axis in AXES)
         holds_sizes = _THREE_NUMBERS.search(",".join(cells))
-        if not filled or tuple(map(_column_name, sizes)) == AXES:
+        if not filled:
             continue
-        if _COMMENT.match(cells[0]) or (_SUMMARY.fullmatch(filled[0]) and _sums_up(sizes, shapes)):
+        if set(AXES) <= set(heading := list(map(_column_name, cells))):  # Another table begins.
+            names = names if _COMMENT.match(cells[0]) else _columns(heading, where)
+        elif _COMMENT.match(cells[0]) or (_SUMMARY.fullmatch(filled[0]) and _sums_up(sizes, shapes)):
             skipped += [str(number)] if holds_sizes else []
         elif any(cell.isdecimal() for cell in cells[len(names) :]):  # Its sizes would come from wrong cells.
             raise ValueError(f"{where}: there are more cells than the header has; write 1,024 as 1024")
+        elif delimiter == "," and _is_split(sizes):
+            raise ValueError(f"{where}: a comma seems to have split a size; write 1,024 as 1024")
         elif any(sizes) and (len(filled) > 1 or not filled[0][0].isalpha()):
             shapes.append(_shape(row, where, delimiter))
         elif holds_sizes:
@@ -89,18 +94,26 @@ def _find_header(path: str, lines: list[str]) -> tuple[str, int, list[str]]:
                 return delimiter, index, list(AXES)
             # Split at spaces, a title such as "Sizes m n k for the model" would pass for the header.
             if set(AXES) <= set(names) and (delimiter != " " or _heads(names, lines[index + 1 :])):
-                # Beside a column A, a column B describes an operand.
-                names = [
-                    name if name == "b" and "a" in names else _SYNONYMS.get(name, name) for name in names
-                ]
-                if repeated := [name for name in Shape._fields if names.count(name) > 1]:
-                    raise ValueError(f"{path}, line {index + 1}: two columns are called {repeated[0]}")
-                return delimiter, index + 1, names
+                return delimiter, index + 1, _columns(names, f"{path}, line {index + 1}")
         if _THREE_NUMBERS.search(line) and not line.startswith("#"):  # It must not pass for a title.
             break
     raise ValueError(
         f"{path} has no header with columns m, n and k above its sizes; begin it with a line such as m,n,k"
     )
+
+
+def _columns(names: list[str], where: str) -> list[str]:
+    """The names, with a synonym standing in for a column that is missing."""
+    if repeated := [name for name in Shape._fields if names.count(name) > 1]:
+        raise ValueError(f"{where}: two columns are called {repeated[0]}")
+    if "a" in names:  # Beside a column A, a column B describes an operand.
+        names = ["" if name == "b" else name for name in names]
+    for field, synonym in _SYNONYMS.items():
+        found = [] if field in names else list(filter(synonym.fullmatch, names))
+        if len(found) > 1:
+            raise ValueError(f"{where}: {' and '.join(found)} could both be the {field}; call one {field}")
+        names = [field if name in found else name for name in names]
+    return names
 
 
 def _heads(names: list[str], lines: list[str]) -> bool:
@@ -124,6 +137,11 @@ def _rows(path: str, lines: list[str], start: int, delimiter: str) -> Iterator[t
         raise ValueError(f"{path}, line {start + reader.line_num}: {error}; look for an open quote") from None
 
 
+def _is_split(sizes: Sequence[str]) -> bool:
+    """Whether one is the 024 of an unquoted 1,024. Sizes that are padded with zeros are of one length."""
+    return any(re.fullmatch(r"0\d\d", cell) for cell in sizes) and min(map(len, sizes)) < 3
+
+
 def _sums_up(cells: Sequence[str], above: Sequence[Shape]) -> bool:
     """Whether a row labelled "sum" or "mean" is that of the last few rows, and not a layer of that name."""
     try:
@@ -144,6 +162,8 @@ def _shape(row: dict[str, str], where: str, delimiter: str) -> Shape:
     m, n, k = (size(row.get(axis, ""), f"{where}: {axis}", delimiter) for axis in AXES)
     try:
         batch = size(row.get("batch") or "1", "batch", delimiter)
-        return Shape(m, n, k, batch, dtype_name(row.get("dtype") or "float32"))
+        # A column called "type" may as well tell a forward pass from a backward one.
+        default = known_dtype(row.get("type", "")) or "float32"
+        return Shape(m, n, k, batch, dtype_name(row.get("dtype") or default))
     except ValueError as error:
         raise ValueError(f"{where}: {error}; --batch and --dtype take the place of their columns") from None

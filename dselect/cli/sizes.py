@@ -73,10 +73,13 @@ def size(cell: str, where: str, delimiter: str = ",") -> int:
     return int(number)
 
 
+def known_dtype(text: str) -> str | None:
+    """NumPy's name for "fp16", "torch.half", "<class 'numpy.float16'>", rocBLAS's "f16_r" and the like."""
+    word = text.lower().rpartition(".")[2].removesuffix("'>").removesuffix("_r")
+    return next((name for name, others in _DTYPES.items() if word in (name, *others)), None)
+
+
 def dtype_name(text: str) -> str:
-    """NumPy's name for "fp16", "torch.half" and the like."""
-    word = text.lower().rpartition(".")[2]
-    for name, others in _DTYPES.items():
-        if word in (name, *others):
-            return name
-    raise ValueError(f"{text[:40]!r} is not one of {', '.join(_DTYPES)}")
+    if (name := known_dtype(text)) is None:
+        raise ValueError(f"{text[:40]!r} is not one of {', '.join(_DTYPES)}")
+    return name
