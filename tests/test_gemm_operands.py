@@ -1,5 +1,6 @@
 """Operands that are not plain float arrays: residents, devices' own arrays and bfloat16. And kept results."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,3 +168,20 @@ def test_bfloat16_gives_what_numpy_gives(request, place, other):
         pytest.skip("it is converted first, as any other type is")
     multiply = matmul if resource is None else lambda *args: gemm.run(resource, *args)
     np.testing.assert_array_equal(multiply(a, resident(b)), a @ b, strict=True)
+
+
+def test_a_trace_shows_each_copy_of_a_product_once(discrete, tmp_path):
+    a, b = integers(40, 24), integers(24, 24)
+    with ds.FixedResourcePolicy({"card": discrete}) as policy:
+        policy.submit_and_wait(gemm, a, resident(b))  # The first call checks the kernel's answers too.
+        with ds.Trace(policy) as trace:
+            policy.submit_and_wait(gemm, a, resident(b))
+    trace.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    moves = [each["args"] for each in events if each.get("cat") == "move"]
+    assert {each["task"] for each in moves} == {"gemm"}
+    assert sorted((each["target"], each["bytes"]) for each in moves) == [
+        ("card", b.nbytes),
+        ("card", a.nbytes),
+        ("host", a.nbytes),
+    ]

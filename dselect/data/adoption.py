@@ -35,7 +35,7 @@ def space_holding(value: Any) -> MemorySpace | None:
 def host_view(value: Any) -> Any:
     """A CPU tensor as the NumPy array that it is, since it lies on no device. Anything else as it is."""
     space = space_holding(value)
-    return space.download(value) if space is not None and getattr(space, "is_host", False) else value
+    return space.download(value) if space is not None and space.is_host else value
 
 
 def is_device_array(value: Any) -> bool:

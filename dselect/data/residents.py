@@ -16,7 +16,7 @@ from dselect.data import mover
 from dselect.data.adoption import host_view, space_holding
 from dselect.data.lookup import space_and_target
 from dselect.data.memory import Copies, Copy, Memory, Reservation, lock, memory_of, next_use
-from dselect.data.reports import report, running_observer
+from dselect.data.reports import as_one_move, report, running_observer
 from dselect.data.space import Array, MemorySpace
 
 T = TypeVar("T")
@@ -169,7 +169,8 @@ class Resident(ResidentBase):
             is_view = key is _VIEW
             mover.make_room(memory, 0 if is_view else self.nbytes, on_move)
             started_at = space.read_clock()
-            value, nbytes = make()
+            with as_one_move():
+                value, nbytes = make()
             if not is_view and not self.copies.is_at_hand(memory):
                 move = MoveReport(None, memory, self.nbytes, started_at, space.read_clock())
                 record_transfer(move.ended_at - started_at, self.nbytes)

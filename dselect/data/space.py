@@ -33,6 +33,9 @@ class MemorySpace(ABC):
     shares_host_memory = False
     """Whether `upload` and `download` give views, and so cost neither time nor room."""
 
+    is_host = False
+    """Whether its arrays are the host's in another library's type, of which `resident` takes a snapshot."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`, which a subclass need not call.
         space = super().__new__(cls)

@@ -1,7 +1,7 @@
 """How kernels see arrays, and how long those and the device's buffers must live."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.core.errors import DeviceError
+from dselect.data.reports import own_copy
 from dselect.opencl.arrays import Array, dense_strides, element_strides, memory_at, span, without_gaps
 from dselect.opencl.view import DeviceView
 from dselect.opencl.workspace import workspace
@@ -193,7 +194,7 @@ class Session:
         before, after = span(array)
         buffer = self.scratch(before + after)
         memory = memory_at(array.ctypes.data - before, before + after)
-        try:
+        with self._copying(memory.nbytes, is_inward=True):
             if memory.nbytes <= SMALL_COPY_BYTES:
                 self._alive.append(array)
                 copy = cl.enqueue_copy(self.queue, buffer, memory, wait_for=self._after(), is_blocking=False)
@@ -203,18 +204,22 @@ class Session:
                     self.queue.finish()
                     self._is_in_turn = True
                 self.workspace.inward.upload(buffer, memory)
-        except cl.Error as error:
-            raise _fault(self.queue, error) from error
         return DeviceArray(buffer, before // array.itemsize, element_strides(array))
 
     def _download(self, array: Array, buffer: cl.Buffer) -> None:
         dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        try:
+        with self._copying(dense.nbytes, is_inward=False):
             self.workspace.outward.download(dense, buffer)
-        except cl.Error as error:
-            raise _fault(self.queue, error) from error
         if dense is not array:
             array[...] = dense
+
+    @contextlib.contextmanager
+    def _copying(self, nbytes: int, *, is_inward: bool) -> Iterator[None]:
+        try:
+            with own_copy(nbytes, is_inward=is_inward):
+                yield
+        except cl.Error as error:
+            raise _fault(self.queue, error) from error
 
     def _wrap(self, array: Array, access: int) -> DeviceArray | None:
         """A buffer over the array's own memory, or None if that is more than a buffer can span."""

@@ -11,6 +11,7 @@ import torch
 
 from dselect.backends.torch.space import TorchSpace, space_of, torch_dtype
 from dselect.data import Resident
+from dselect.data.reports import own_copy
 from dselect.fusion import Fused
 from dselect.fusion.operations import INPUTS, OPERATIONS, REDUCTIONS
 from dselect.fusion.views import Array, compact
@@ -69,7 +70,9 @@ def tensor(space: TorchSpace, operand: Operand) -> torch.Tensor:
     if isinstance(operand, Resident):
         there: torch.Tensor = operand.on(space)
         return there
-    return space.upload(compact(operand)).expand(operand.shape)
+    distinct = compact(operand)
+    with own_copy(distinct.nbytes, is_inward=True):
+        return space.upload(distinct).expand(operand.shape)
 
 
 def apply(fused: Fused, z: torch.Tensor, values: list[torch.Tensor]) -> torch.Tensor:
@@ -119,4 +122,5 @@ def kept(space: TorchSpace, result: torch.Tensor, task: str) -> Resident:
 
 
 def downloaded(space: TorchSpace, result: torch.Tensor) -> Array:
-    return space.download(result.contiguous())
+    with own_copy(result.nbytes, is_inward=False):
+        return space.download(result.contiguous())
