@@ -185,3 +185,17 @@ def test_a_trace_shows_each_copy_of_a_product_once(discrete, tmp_path):
         ("card", a.nbytes),
         ("host", a.nbytes),
     ]
+
+
+def test_transfer_bytes_counts_numpy_operands_where_they_would_be_copied(discrete):
+    seen = []
+
+    class Watching(ds.PolicyBase):
+        def try_select_impl(self, request):
+            seen.append([request.transfer_bytes(each) for each in request.candidates])
+            return request.candidates[0]
+
+    a, b = integers(40, 24), integers(24, 8)
+    with ThreadPoolExecutor(1) as executor, Watching([executor, discrete]) as policy:
+        policy.submit_and_wait(gemm, a, resident(b), np.empty((40, 8), a.dtype))
+    assert seen == [[0, a.nbytes + b.nbytes]]

@@ -309,3 +309,22 @@ def test_a_back_end_can_evict_all_but_the_arguments_of_its_running_task():
         assert not policy.submit_and_wait(evict, used)
     assert (card.memory.downloads, card.memory.live_bytes) == ([2], 800)
     assert unused.get()[0] == 2
+
+
+def test_a_back_end_that_ends_jobs_inline_gets_the_next_only_once_it_has_let_go_of_a_result():
+    depths, results = [], []
+
+    class InlineBackend(CardBackend):
+        def submit(self, resource, job):
+            depths.append(len(results))
+            results.append(job.run())
+            job.finish(results[-1])
+            results.pop()
+
+    card, step = Card(), block(0)
+    card.memory.may_move.clear()
+    with ds.RoundRobinPolicy([card], backend=InlineBackend()) as policy:
+        for _ in range(3):
+            step = policy.enqueue(increment, step)
+        card.memory.may_move.set()
+    assert depths == [0, 0, 0]

@@ -128,7 +128,7 @@ class Attempt(Job):
         if error is not None:
             self.abandon(error)
         elif self._owner.note_arrays(self, True):
-            next(self._submit())
+            Agenda([self.start]).run()
 
     def _submit(self) -> Iterator[None]:
         # A generator's frame forgets its caller. A plain one would tie a launcher's traceback to every frame

@@ -161,10 +161,17 @@ class Request(ABC):
 
     def transfer_bytes(self, candidate: Candidate) -> int:
         """How much would have to be sent to `candidate` before the task could start there."""
-        nbytes = 0 if self.arrays is None else self.arrays.missing_bytes(candidate.memory)
+        memory, nbytes = candidate.memory, self.backend_bytes(candidate)
+        is_apart = memory is not None and not memory.is_shared
+        if is_apart and not (nbytes or self.is_launcher or self.state is WAITING):
+            nbytes = self.task.operand_bytes(self.args, self.kwargs)
+        return nbytes + (0 if self.arrays is None else self.arrays.missing_bytes(memory))
+
+    def backend_bytes(self, candidate: Candidate) -> int:
+        """The part of that which the back end sends with the call, and reports as `transfer_bytes`."""
         if self.arrays is not None and self.task.staged and candidate.memory is not None:
-            return nbytes
-        return nbytes + candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
+            return 0
+        return candidate.backend.bytes_to_transfer(candidate.target, self.args, self.kwargs)
 
     def moves(self, candidate: Candidate) -> Sequence[Move]:
         """Which arrays would have to cross which link between memory spaces."""

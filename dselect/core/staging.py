@@ -25,6 +25,10 @@ class Memory(Protocol):
         """That of the resource that a policy last named with it."""
 
     @property
+    def is_shared(self) -> bool:
+        """Whether it is the host's memory, seen as another kind of array."""
+
+    @property
     def used_bytes(self) -> int: ...
 
     @property

@@ -195,6 +195,10 @@ class Task(Generic[P, R]):
             f"accepts of task {self.name!r} returned {reason!r}: return None to accept, or the reason as text"
         )
 
+    def operand_bytes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """The size of the host's arrays that it copies to a device itself, as part of its run time."""
+        return 0
+
     def should_retry(self, error: Exception, is_fault: bool) -> bool:
         """Whether this failure is worth one of the task's `retries`."""
         return True

@@ -120,7 +120,7 @@ class StagedCall(UnstagedCall):
         for array in self._arrays:
             if reason := memory.space.array_refusal(array.dtype, array.nbytes):
                 return reason
-        if self._nbytes > memory.capacity_bytes and not memory.space.shares_host_memory:
+        if self._nbytes > memory.capacity_bytes and not memory.is_shared:
             return (
                 f"has room for {memory.capacity_bytes:.0f} bytes, and the arguments take {self._nbytes} "
                 "(split the work into smaller tasks)"
@@ -259,7 +259,7 @@ class StagedCall(UnstagedCall):
 
 def _own(memory: Memory | None) -> Memory | None:
     """`memory`, unless it is the host's under another name."""
-    return None if memory is None or memory.space.shares_host_memory else memory
+    return None if memory is None or memory.is_shared else memory
 
 
 def _route(array: Copies, target: Memory | None) -> list[Move]:

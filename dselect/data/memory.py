@@ -65,7 +65,7 @@ class Copies:
 
         Packing a snapshot counts as a move even in the host's memory, as only its first use pays for it.
         """
-        is_shared = memory is not None and memory.space.shares_host_memory
+        is_shared = memory is not None and memory.is_shared
         return self.is_in(None if is_shared and self.origin else memory)
 
     def sources(self) -> list[Copy]:
@@ -221,6 +221,10 @@ class Memory:
     @property
     def name(self) -> str:
         return self.resource_name or str(self.space)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.space.shares_host_memory
 
     @property
     def capacity_bytes(self) -> float:

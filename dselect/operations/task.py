@@ -131,6 +131,10 @@ class Operation(Task, ABC, Generic[CallT]):
         reason = self.torch_refusal(target, self.parse(*args, **kwargs)) if is_own else None
         return reason or super().refusal(kind, target, args, kwargs)
 
+    def operand_bytes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        operands = self.parse(*args, **kwargs).operands
+        return sum(each.nbytes for each in operands if isinstance(each, np.ndarray))
+
     def should_retry(self, error: Exception, is_fault: bool) -> bool:
         return is_fault  # Anything else, such as an epilogue that raises, would fail again.
 

@@ -84,13 +84,13 @@ class Model:
         family, case = decision.family, decision.case
         usual_size = family.sizes.usual if case.size is None else None
         by_twins: dict[Twins, float] = {}
-        by_memory: dict[Memory | None, tuple[float, int]] = {}
+        by_memory: dict[Memory | None, float] = {}
         forecasts = []
         for candidate in candidates:
             profiles = family.profiles[candidate.index]
             if candidate.memory not in by_memory:
-                by_memory[candidate.memory] = self._moves(request, candidate)
-            moving, staged_bytes = by_memory[candidate.memory]
+                by_memory[candidate.memory] = self._move_seconds(request, candidate)
+            moving = by_memory[candidate.memory]
             for variant in request.variants(candidate) or _NO_VARIANT:
                 profile = profiles.get(variant) or family.add_profile(candidate, variant)
                 basis, seconds, least = profile.predict(case, usual_size)
@@ -102,7 +102,7 @@ class Model:
                         basis, seconds = Basis.TWIN, by_twins[twins]
                 transfer = moving if with_moves else 0.0
                 if profile.transfers and request.is_ready:
-                    transfer += profile.transfers.predict(request.transfer_bytes(candidate) - staged_bytes)
+                    transfer += profile.transfers.predict(request.backend_bytes(candidate))
                 forecasts.append(
                     Forecast(candidate, profile, basis, seconds + transfer, least + transfer, transfer)
                 )
@@ -157,13 +157,11 @@ class Model:
         if (route := self.links.record(move)) and self._persistence:
             self._persistence.note_move(self.links, route, move.nbytes)
 
-    def _moves(self, request: Request, candidate: Candidate) -> tuple[float, int]:
-        """How long its arrays would take to get there, and the size of those that are missing."""
-        seconds, nbytes = 0.0, 0
+    def _move_seconds(self, request: Request, candidate: Candidate) -> float:
+        seconds = 0.0
         for move in request.moves(candidate):
             seconds += self.links.seconds(move.source, move.target, move.nbytes)
-            nbytes += move.nbytes if move.target is candidate.memory else 0
-        return seconds, nbytes
+        return seconds
 
     def _family(self, request: Request, axes: tuple[bool, ...] | None) -> Family:
         identity = request.family, axes
