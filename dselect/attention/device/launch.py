@@ -77,6 +77,7 @@ class Launch:
                 for first in range(0, self._items, self._items_a_launch):
                     grid = min(self._items_a_launch, self._items - first) * tiles.threads, self._slices
                     session.launch(kernel, grid, (tiles.threads, 1), *common, np.uint32(first), *captured)
+                    queue.flush()  # A watchdog times all that is sent together.
                 return
             bias = _bias(score, placed) if captured else _NO_BIAS
             workers = min(self._workers, threads.limit() or self._workers)
