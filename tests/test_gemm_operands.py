@@ -199,3 +199,25 @@ def test_transfer_bytes_counts_numpy_operands_where_they_would_be_copied(discret
     with ThreadPoolExecutor(1) as executor, Watching([executor, discrete]) as policy:
         policy.submit_and_wait(gemm, a, resident(b), np.empty((40, 8), a.dtype))
     assert seen == [[0, a.nbytes + b.nbytes]]
+
+
+def test_an_operand_is_converted_once_however_many_resources_look_at_it():
+    conversions = []
+
+    class Lazy:
+        def __array__(self, dtype=None, copy=None):
+            conversions.append(dtype)
+            return np.ones((2, 2))
+
+    with (
+        ThreadPoolExecutor(1) as one,
+        ThreadPoolExecutor(1) as two,
+        ds.RoundRobinPolicy([one, two]) as policy,
+    ):
+        assert policy.submit_and_wait(gemm, Lazy(), b=Lazy()).tolist() == [[2, 2], [2, 2]]
+    assert len(conversions) == 2
+
+
+def test_an_out_of_the_wrong_shape_is_named_beside_the_products():
+    with pytest.raises(ValueError, match=r"out has shape \(3, 3\), .* has \(2, 5\)"):
+        matmul(np.ones((2, 4)), np.ones((4, 5)), np.empty((3, 3)))

@@ -94,12 +94,14 @@ class Record(Request):
         task, args, kwargs = self.task, self.args, self.kwargs
         key = UNKNOWN_KEY
         if not self.is_launcher:
-            if task.prepare_arguments is not None:
-                self.args, self.kwargs = args, kwargs = task.prepare_arguments(args, kwargs)
-            if task.work is not None:
-                self.work = _checked_work(task, task.work(*args, **kwargs))
-            if task.key is not None:
-                key = _checked_key(task, task.key(*args, **kwargs))
+            if task.prepare_call is not None:
+                args, kwargs, self.work, key = task.prepare_call(args, kwargs)
+                self.args, self.kwargs = args, kwargs
+            else:
+                if task.work is not None:
+                    self.work = _checked_work(task, task.work(*args, **kwargs))
+                if task.key is not None:
+                    key = _checked_key(task, task.key(*args, **kwargs))
             if staging.has_arrays(task, args, kwargs):
                 self.arrays = staging.call_arrays(task, args, kwargs, partial(self.owner.report_move, self))
         self._key = key

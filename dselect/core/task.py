@@ -56,8 +56,8 @@ class Task(Generic[P, R]):
     call_options = CallOptions()
     runs_on_caller = False
     """Whether `submit_and_wait` may run it on the caller's thread, on a resource that is idle."""
-    prepare_arguments: Any = None
-    """Given a call's `args` and `kwargs`, it returns those that the call is placed and run with."""
+    prepare_call: Any = None
+    """Given a call's `args` and `kwargs`, it returns those to place and run it with, its work and its key."""
 
     if TYPE_CHECKING:
         __sizeof__: None  # type: ignore[assignment]  # See `Launcher`.

@@ -15,7 +15,7 @@ from dselect.core.policy import PolicyBase
 from dselect.core.task import Task, missing_implementation
 from dselect.operations.dtypes import KERNEL_CHARS
 from dselect.operations.functions import Function
-from dselect.operations.operands import Operand, adopted
+from dselect.operations.operands import Operand
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -40,7 +40,9 @@ class Prospect(enum.Enum):
 
 
 class Call(Protocol):
-    """Checked arguments."""
+    """Checked arguments, as a named tuple that starts with them in the task's order, under their names."""
+
+    def __getitem__(self, index: slice, /) -> tuple[Any, ...]: ...
 
     @property
     def dtype(self) -> np.dtype[Any]: ...
@@ -60,6 +62,16 @@ class Call(Protocol):
 
 
 CallT = TypeVar("CallT", bound=Call)
+
+
+class _CheckedOptions(dict[str, Any]):
+    """A submission's keyword arguments, with the call that they are part of."""
+
+    __slots__ = ("call",)
+    call: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Operation(Task, ABC, Generic[CallT]):
@@ -107,7 +119,7 @@ class Operation(Task, ABC, Generic[CallT]):
     def device_refusal(self, device: Any, call: CallT) -> str | None:
         """Why no kernel can run the call there. `device` may be a Dask worker's description of its own."""
         if call.dtype.char not in KERNEL_CHARS:
-            return f"has no kernel for {call.dtype} (only float16, bfloat16, float32 and float64)"
+            return _no_kernel(call.dtype)
         return "has no float64 support" if call.dtype.char == "d" and not device.double_fp_config else None
 
     def torch_refusal(self, device: Any, call: CallT) -> str | None:
@@ -117,26 +129,34 @@ class Operation(Task, ABC, Generic[CallT]):
         from dselect.backends.torch.space import space_of  # Late, as it imports PyTorch.
 
         if call.dtype.char not in KERNEL_CHARS:
-            return f"has no kernel for {call.dtype} (only float16, bfloat16, float32 and float64)"
+            return _no_kernel(call.dtype)
         return space_of(device).array_refusal(call.dtype, 0)
 
-    def prepare_arguments(
+    def prepare_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Policies see where a resident lies, and any back end can move one."""
-        return tuple(map(adopted, args)), {name: adopted(value) for name, value in kwargs.items()}
+    ) -> tuple[tuple[Any, ...], dict[str, Any], tuple[float, ...], Hashable]:
+        """The arguments as checked, so that none is converted again and policies see where each one lies."""
+        call = self.parse(*args, **kwargs)
+        options = _CheckedOptions({name: getattr(call, name) for name in kwargs})
+        options.call = call
+        return call[: len(args)], options, self.call_work(call), self.call_key(call)
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        is_own = kind == "torch" and self.implementations[kind] is self._own_torch
-        reason = self.torch_refusal(target, self.parse(*args, **kwargs)) if is_own else None
-        return reason or super().refusal(kind, target, args, kwargs)
+        if kind not in self.implementations:
+            return missing_implementation(kind)
+        call = self._call_of(args, kwargs)
+        is_own_torch = kind == "torch" and self.implementations[kind] is self._own_torch
+        return self.torch_refusal(target, call) if is_own_torch else self._resource_refusal(target, call)
 
     def operand_bytes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        operands = self.parse(*args, **kwargs).operands
+        operands = self._call_of(args, kwargs).operands
         return sum(each.nbytes for each in operands if isinstance(each, np.ndarray))
 
     def should_retry(self, error: Exception, is_fault: bool) -> bool:
         return is_fault  # Anything else, such as an epilogue that raises, would fail again.
+
+    def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallT:
+        return kwargs.call if type(kwargs) is _CheckedOptions else self.parse(*args, **kwargs)
 
     def _work(self, *args: Any, **kwargs: Any) -> tuple[float, ...]:
         return self.call_work(self.parse(*args, **kwargs))
@@ -145,13 +165,20 @@ class Operation(Task, ABC, Generic[CallT]):
         return self.call_key(self.parse(*args, **kwargs))
 
     def _accepts(self, resource: Any, /, *args: Any, **kwargs: Any) -> str | None:
-        call, device = self.parse(*args, **kwargs), getattr(resource, "device", None)
+        return self._resource_refusal(resource, self.parse(*args, **kwargs))
+
+    def _resource_refusal(self, resource: Any, call: CallT) -> str | None:
+        device = getattr(resource, "device", None)
         if hasattr(device, "double_fp_config"):
             return self.device_refusal(device, call)
         for name, function in call.functions.items():
             if function is not None and (reason := pickling_refusal(resource, function, f"the {name}")):
                 return reason
         return None
+
+
+def _no_kernel(dtype: np.dtype[Any]) -> str:
+    return f"has no kernel for {dtype} (only float16, bfloat16, float32 and float64)"
 
 
 def is_queue(resource: Any) -> bool:

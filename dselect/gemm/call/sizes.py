@@ -57,7 +57,11 @@ def sizes_of(a: tuple[int, ...], b: tuple[int, ...]) -> Sizes:
 def check_out_shape(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...]) -> None:
     """NumPy lets a few other shapes than the product's pass. Ask it, with next to nothing to multiply."""
     k = min(a[-1], 2)
-    np.matmul(_hollow((*a[:-1], k)), _hollow((*b[:-2], k, *b[1:][-1:])), out=_hollow(out))
+    try:
+        np.matmul(_hollow((*a[:-1], k)), _hollow((*b[:-2], k, *b[1:][-1:])), out=_hollow(out))
+    except ValueError as error:
+        error.add_note(f"out has shape {out}, but the product of {a} and {b} has {sizes_of(a, b).shape}")
+        raise
 
 
 def _hollow(shape: tuple[int, ...]) -> Array:
