@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from dselect.backends.discovery import discover
 from dselect.cli.sizes import Shape, dtype_name, typed_shapes
-from dselect.gemm.config import GemmConfig, GemmDesc, Hardware, Layout
+from dselect.gemm.config import GemmConfig, GemmDesc, Layout
 from dselect.opencl.integers import whole_number
+from dselect.opencl.limits import Hardware
 
 if TYPE_CHECKING:
     import pyopencl as cl

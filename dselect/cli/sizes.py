@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from dselect.gemm.config import MAX_SIZE
+from dselect.opencl.integers import MAX_SIZE
 
 AXES = ("m", "n", "k")
 

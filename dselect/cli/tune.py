@@ -16,10 +16,11 @@ from dselect.cli import output
 from dselect.cli.product_options import add_product_options, describe, in_words, opencl_queues, with_options
 from dselect.cli.shapes import read_shapes
 from dselect.gemm import heuristic
-from dselect.gemm.config import GemmConfig, GemmDesc, whole_number
+from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
 from dselect.gemm.tuning import winners
 from dselect.gemm.tuning.trials import check_memory, measure, sample_product
+from dselect.opencl.integers import whole_number
 
 if TYPE_CHECKING:
     import pyopencl as cl

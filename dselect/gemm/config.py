@@ -8,25 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dselect.opencl import limits
-from dselect.opencl.integers import MAX_SIZE, whole_number
+from dselect.opencl.integers import whole_number
 from dselect.opencl.limits import Hardware
 
 if TYPE_CHECKING:
     import pyopencl as cl
-
-__all__ = [
-    "MAX_SIZE",
-    "ArchSpec",
-    "GemmConfig",
-    "GemmDesc",
-    "Hardware",
-    "LaunchConfig",
-    "Layout",
-    "LayoutInfo",
-    "PipelineConfig",
-    "StorageConfig",
-    "whole_number",
-]
 
 MAX_ELEMENTS = 2**48  # More than any processor can address.
 DTYPES = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))

@@ -14,8 +14,6 @@ from dselect.fusion.views import Array
 from dselect.operations.dtypes import FLOAT32, is_bfloat16
 from dselect.operations.masks import Mask
 
-__all__ = ["ALL", "Array", "Mask", "Product"]
-
 ALL = slice(None)
 
 

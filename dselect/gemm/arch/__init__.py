@@ -1,7 +1,8 @@
 """One module per architecture, each meeting `ArchSpec`."""
 
 from dselect.gemm.arch import blackwell, cdna, cpu, generic, mobile, nvidia, rdna
-from dselect.gemm.config import ArchSpec, Hardware
+from dselect.gemm.config import ArchSpec
+from dselect.opencl.limits import Hardware
 
 FAMILIES: dict[str, ArchSpec] = {
     "blackwell": blackwell,

@@ -8,8 +8,9 @@ neither transposes nor float16 change any count.
 from math import gcd
 from typing import NamedTuple
 
-from dselect.gemm.config import GemmConfig, GemmDesc, Hardware, Layout
+from dselect.gemm.config import GemmConfig, GemmDesc, Layout
 from dselect.opencl.integers import ceil_div
+from dselect.opencl.limits import Hardware
 
 STAGES = {"pipelined": 2, "mfma": 2, "single": 1, "direct": 0}  # Copies of the tiles in local memory.
 LOAD_BYTES = 16  # The widest load of any GPU.

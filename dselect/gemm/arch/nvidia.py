@@ -3,7 +3,8 @@
 import functools
 
 from dselect.gemm.arch import gpu_layouts, gpu_model
-from dselect.gemm.config import GemmDesc, Hardware, Layout, LayoutInfo
+from dselect.gemm.config import GemmDesc, Layout, LayoutInfo
+from dselect.opencl.limits import Hardware
 
 KERNELS = ("pipelined", "single")
 REGISTERS = 255

@@ -6,13 +6,14 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.fusion import IDENTITY, Fused
-from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
+from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu_resident, cpu_source
 from dselect.gemm.device.cpu_launch import InPlaceLaunch, Launch
 from dselect.gemm.device.cpu_plan import Problem, make_plan
 from dselect.gemm.device.cpu_source import Functions, Types
 from dselect.gemm.product import Product
 from dselect.opencl.arrays import Array
+from dselect.opencl.limits import Hardware
 from dselect.opencl.workspace import Workspace, workspace
 from dselect.operations.dtypes import is_bfloat16
 

@@ -11,12 +11,13 @@ from dselect.fusion import Fused
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device.cpu_plan import Plan
 from dselect.gemm.device.cpu_resident import Packing, mark_in_place, read_in_place
-from dselect.gemm.product import Mask, Product
+from dselect.gemm.product import Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, element_strides
 from dselect.opencl.scratch import give_back_scratch, take_scratch
 from dselect.opencl.session import DeviceArray, Session, run_kernel
 from dselect.opencl.workspace import Workspace, workspace
+from dselect.operations.masks import Mask
 
 _FOUR_STRIDES = struct.Struct("16q")
 _READ = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR

@@ -13,12 +13,14 @@ import pyopencl as cl
 from dselect.core.context import note
 from dselect.fusion import IDENTITY
 from dselect.fusion.known_answer import Adjust, mismatches
+from dselect.fusion.views import Array
 from dselect.gemm.arch import cpu as arch
-from dselect.gemm.config import MAX_SIZE, GemmConfig
+from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import cpu, runner
 from dselect.gemm.heuristic import configure
-from dselect.gemm.product import Array, Product
+from dselect.gemm.product import Product
 from dselect.opencl import checks
+from dselect.opencl.integers import MAX_SIZE
 from dselect.opencl.programs import BuildError
 from dselect.opencl.workspace import workspace
 from dselect.operations.dtypes import FLOAT32, is_bfloat16

@@ -12,13 +12,14 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.fusion import IDENTITY
-from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
+from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import gpu_operands, gpu_source
 from dselect.gemm.device.gpu_operands import Operand, Packed, mask_arguments
 from dselect.gemm.device.gpu_source import check, source
 from dselect.gemm.product import ALL, Product
 from dselect.opencl import programs, watchdog
 from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.limits import Hardware
 from dselect.opencl.session import Session
 from dselect.opencl.workspace import workspace
 

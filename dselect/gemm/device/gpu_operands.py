@@ -7,14 +7,15 @@ import numpy as np
 import pyopencl as cl
 
 from dselect.data import Resident
-from dselect.gemm.config import MAX_SIZE, GemmConfig
+from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import gpu_source
-from dselect.gemm.product import Mask, Product
+from dselect.gemm.product import Product
 from dselect.opencl import programs
 from dselect.opencl.arrays import Array, geometry
-from dselect.opencl.integers import ceil_div, round_up
+from dselect.opencl.integers import MAX_SIZE, ceil_div, round_up
 from dselect.opencl.session import DeviceArray, Session
 from dselect.opencl.space import space_of
+from dselect.operations.masks import Mask
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import numpy as np
 from dselect.fusion import Fused
 from dselect.gemm import kernels
 from dselect.gemm.arch import gpu_cost
-from dselect.gemm.config import GemmConfig, GemmDesc, Hardware
+from dselect.gemm.config import GemmConfig, GemmDesc
+from dselect.opencl.limits import Hardware
 from dselect.operations.dtypes import is_bfloat16
 
 PATCH = 16  # A group of the pack kernel copies a square of this side: 64 bytes each way, or more.

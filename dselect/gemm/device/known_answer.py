@@ -10,10 +10,12 @@ import pyopencl as cl
 
 from dselect.data import Resident
 from dselect.fusion import IDENTITY
+from dselect.fusion.views import Array
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import cpu, gpu
-from dselect.gemm.product import Array, Mask, Product
+from dselect.gemm.product import Product
 from dselect.opencl import checks
+from dselect.operations.masks import Mask
 
 Launch = cpu.Launch | gpu.Launch
 Prepare = Callable[[cl.CommandQueue, Product, GemmConfig], Launch]

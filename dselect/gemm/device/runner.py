@@ -15,14 +15,15 @@ from dselect.core.context import note
 from dselect.core.errors import DeviceError
 from dselect.fusion import IDENTITY, Fused
 from dselect.gemm.arch import gpu_cost
-from dselect.gemm.config import MAX_SIZE, GemmConfig, GemmDesc, Hardware
+from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu, gpu, known_answer, panels
 from dselect.gemm.device.known_answer import Launch
 from dselect.gemm.heuristic import get_best_config, ranked_configs
 from dselect.gemm.product import Product
 from dselect.gemm.tuning.winners import stored_config
 from dselect.opencl import queues
-from dselect.opencl.limits import hardware
+from dselect.opencl.integers import MAX_SIZE
+from dselect.opencl.limits import Hardware, hardware
 from dselect.opencl.programs import BuildError
 from dselect.opencl.scratch import free_scratch
 from dselect.opencl.session import CommandError, is_out_of_memory

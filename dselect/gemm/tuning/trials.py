@@ -10,9 +10,10 @@ import pyopencl as cl
 
 from dselect.core.errors import DeviceError
 from dselect.data import resident
+from dselect.fusion.views import Array
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import runner
-from dselect.gemm.product import Array, Product
+from dselect.gemm.product import Product
 from dselect.operations import dtypes
 from dselect.operations.memory import memory_bytes
 
