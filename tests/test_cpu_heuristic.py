@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dselect.gemm import GemmDesc, get_best_config, hardware
 from dselect.gemm.device import cpu
-from dselect.gemm.device.cpu_plan import Problem, make_plan
+from dselect.gemm.device.cpu_plan import PlanInputs, make_plan
 from dselect.gemm.heuristic import ranked_configs
 from dselect.opencl.integers import ceil_div
 
@@ -82,10 +82,10 @@ def test_every_core_gets_work(shape, cores):
 @pytest.mark.parametrize("cores", [1, 2, 16])
 def test_scratch_is_smaller_than_a_copy_of_the_operands(size, cores):
     config = plan(size, size, size, cores=cores, a_transposed=True)
-    assert make_plan(Problem(1, size, size, size, 4, cores), config).scratch_bytes <= 2 * size**2 * 4
+    assert make_plan(PlanInputs(1, size, size, size, 4, cores), config).scratch_bytes <= 2 * size**2 * 4
 
 
 def test_a_shallow_gated_product_keeps_no_intermediate():
     config = plan(8192, 4096, 256, cores=2, gated=True)
-    problem = Problem(1, 8192, 2048, 256, 4, 2, gated=True, pack_a=False)
-    assert make_plan(problem, config).scratch_bytes <= 2 * hardware("avx512").l2_bytes
+    inputs = PlanInputs(1, 8192, 2048, 256, 4, 2, gated=True, pack_a=False)
+    assert make_plan(inputs, config).scratch_bytes <= 2 * hardware("avx512").l2_bytes

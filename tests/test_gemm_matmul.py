@@ -249,7 +249,7 @@ def test_kernels_keep_to_the_thread_limit_that_numpy_obeys(queue, monkeypatch):
     if not any(library["user_api"] == "blas" for library in threadpool_info()):
         pytest.skip("NumPy's BLAS has no thread limit")
     products = []
-    monkeypatch.setattr("dselect.gemm.device.plans.multiply", lambda *args: products.append(args[-1]))
+    monkeypatch.setattr("dselect.gemm.device.launch_cache.multiply", lambda *args: products.append(args[-1]))
     for limit in 1, 2, 1:
         with threadpool_limits(limit):
             gemm.run(queue, LARGE, LARGE)

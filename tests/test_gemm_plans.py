@@ -6,7 +6,7 @@ import pytest
 
 import dselect as ds
 from dselect.gemm import gemm, resident
-from dselect.gemm.device import plans, runner
+from dselect.gemm.device import launch_cache, runner
 from dselect.gemm.tuning import winners
 from dselect.opencl.session import CommandError
 from dselect.opencl.workspace import workspace
@@ -15,7 +15,7 @@ from dselect.opencl.workspace import workspace
 @pytest.fixture
 def planned(monkeypatch, queue):
     """The products that went the long way."""
-    monkeypatch.setitem(workspace(queue).attached, plans.__name__, {})
+    monkeypatch.setitem(workspace(queue).attached, launch_cache.__name__, {})
     products, multiply = [], runner.multiply
     monkeypatch.setattr(runner, "multiply", lambda *args: products.append(args[1]) or multiply(*args))
     return products
@@ -31,7 +31,7 @@ def spoil_plans(queue, error):
     def fail(*args):
         raise error
 
-    kept = workspace(queue).attached[plans.__name__]
+    kept = workspace(queue).attached[launch_cache.__name__]
     kept.update({key: plan._replace(launch=fail) for key, plan in kept.items()})
 
 

@@ -72,7 +72,7 @@ def test_a_fault_halfway_is_retried_on_intact_inputs(queue, executor, monkeypatc
         product.out[...] = np.nan
         raise ds.DeviceError("the card fell off the bus")
 
-    monkeypatch.setattr("dselect.gemm.device.plans.multiply", scribble_and_fail)
+    monkeypatch.setattr("dselect.gemm.device.launch_cache.multiply", scribble_and_fail)
     arrays = {"a": integers(9, 9), "c": integers(9, 9, seed=1)}
     b = integers(9, 9, seed=2)
     expected = arrays["a"] @ b + arrays["c"]
@@ -88,7 +88,7 @@ def test_a_second_fault_is_the_callers(queue, monkeypatch):
         attempts.append(None)
         raise ds.DeviceError("lost")
 
-    monkeypatch.setattr("dselect.gemm.device.plans.multiply", fail)
+    monkeypatch.setattr("dselect.gemm.device.launch_cache.multiply", fail)
     with ds.RoundRobinPolicy([queue]) as policy, pytest.raises(ds.DeviceError, match="lost"):
         policy.submit_and_wait(gemm, integers(2, 2), integers(2, 2))
     assert len(attempts) == 2
@@ -271,7 +271,7 @@ def test_the_panel_of_a_faulty_device_runs_elsewhere_and_the_device_rests(twins,
             raise ds.DeviceError("lost")
         np.matmul(product.a, product.b, out=product.out)
 
-    monkeypatch.setattr("dselect.gemm.device.plans.multiply", multiply)
+    monkeypatch.setattr("dselect.gemm.device.launch_cache.multiply", multiply)
     a = integers(512, 512)
     with ds.EarliestFinishPolicy(twins) as policy:
         monkeypatch.setattr(

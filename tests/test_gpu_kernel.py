@@ -197,8 +197,8 @@ def test_resident_operands_are_packed_once(queue, monkeypatch):
             check(queue, product_of(square.get(), square.get(), a_resident=square, b_resident=square), SMALL)
 
     multiply_thrice(resident(normal((1, 40, 40))))
-    packs, pack = [], gpu_operands.Operand._pack
-    monkeypatch.setattr(gpu_operands.Operand, "_pack", lambda *args: packs.append(1) or pack(*args))
+    packs, pack = [], gpu_operands.GpuOperand._pack
+    monkeypatch.setattr(gpu_operands.GpuOperand, "_pack", lambda *args: packs.append(1) or pack(*args))
     multiply_thrice(resident(normal((1, 40, 40))))
     assert len(packs) == 2
 

@@ -19,7 +19,7 @@ from dselect.operations.task import ELEMENT_COST
 Shape = tuple[int, ...]
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """A valid call. Nothing is copied or cast yet, since scheduling reads one several times."""
 
     q: Operand
@@ -80,7 +80,7 @@ def parse(
     mask_block: Any = 128,
     score: Any = None,
     keep: Any = False,
-) -> Call:
+) -> AttentionCall:
     q, k, v = as_operand("q", q), as_operand("k", k), as_operand("v", v)
     dtype, shape = _result_dtype(q.dtype, k.dtype, v.dtype), _result_shape(q.shape, k.shape, v.shape)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else _real("scale", scale)
@@ -91,7 +91,7 @@ def parse(
         scores_shape = *shape[:-1], k.shape[-2]
         block_mask = fit_mask("block_mask", as_mask("block_mask", block_mask), scores_shape, (), mask_block)
     causal, keep = _flag("causal", causal), _flag("keep", keep)
-    return Call(q, k, v, scale, causal, block_mask, mask_block, score, keep, dtype, shape)
+    return AttentionCall(q, k, v, scale, causal, block_mask, mask_block, score, keep, dtype, shape)
 
 
 parse.__qualname__ = "sdpa"  # the name in Python's own errors about missing or unknown arguments

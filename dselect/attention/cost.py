@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from dselect.attention.arguments import Call
+from dselect.attention.arguments import AttentionCall
 from dselect.operations.functions import function_key
 from dselect.operations.masks import mask_key
 from dselect.operations.task import SMALL_COST, Prospect
@@ -19,7 +19,7 @@ CERTAIN_KERNEL_COST = 4 * SMALL_COST
 FEW_QUERIES = 8
 
 
-class Work(NamedTuple):
+class AttentionWork(NamedTuple):
     """Calls whose amounts are zero in different places run different kernels, and are learned apart."""
 
     float32_flops: float
@@ -29,10 +29,10 @@ class Work(NamedTuple):
     memory_bytes: float
 
 
-def work(call: Call) -> Work:
+def work(call: AttentionCall) -> AttentionWork:
     scores, is_double = float(call.live_scores), call.dtype.char == "d"
     flops = 2 * scores * (call.q.shape[-1] + call.v.shape[-1])
-    return Work(
+    return AttentionWork(
         0.0 if is_double else flops,
         flops if is_double else 0.0,
         scores,
@@ -41,17 +41,17 @@ def work(call: Call) -> Work:
     )
 
 
-def key(call: Call) -> Hashable:
+def key(call: AttentionCall) -> Hashable:
     """Made of numbers and text alone, so that it can be stored and keeps no argument alive."""
     return *_sizes(call), *_traits(call)
 
 
-def class_of(call: Call) -> Hashable:
+def class_of(call: AttentionCall) -> Hashable:
     """The same with sizes to within a factor of two, so that a growing context still learns."""
     return *map(int.bit_length, _sizes(call)), _traits(call)
 
 
-def prospect(call: Call) -> Prospect:
+def prospect(call: AttentionCall) -> Prospect:
     cost = call.cost
     if cost < LEAST_KERNEL_COST:
         return Prospect.NONE
@@ -59,11 +59,11 @@ def prospect(call: Call) -> Prospect:
     return Prospect.CERTAIN if is_certain else Prospect.LIKELY
 
 
-def _sizes(call: Call) -> tuple[int, ...]:
+def _sizes(call: AttentionCall) -> tuple[int, ...]:
     return math.prod(call.shape[:-2]), *call.shape[-2:], *call.k.shape[-2:]
 
 
-def _traits(call: Call) -> tuple[Hashable, ...]:
+def _traits(call: AttentionCall) -> tuple[Hashable, ...]:
     dtypes = call.q.dtype.char + call.k.dtype.char + call.v.dtype.char
     return (
         dtypes,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dselect.attention import host
-from dselect.attention.arguments import Call, Shape
+from dselect.attention.arguments import AttentionCall, Shape
 from dselect.attention.problem import Problem
 from dselect.attention.score import Score, record
 from dselect.core.context import note
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 
-def execute(call: Call, queue: cl.CommandQueue | None = None) -> Any:
+def execute(call: AttentionCall, queue: cl.CommandQueue | None = None) -> Any:
     if 0 in call.shape or not call.k.shape[-2]:  # No query sees a key, or there is nothing to return.
         out = np.zeros(call.shape, call.dtype)
     else:
@@ -33,7 +33,7 @@ def execute(call: Call, queue: cl.CommandQueue | None = None) -> Any:
     return kept(out, "sdpa") if call.keep else out
 
 
-def _attend(call: Call, queue: cl.CommandQueue | None) -> Any:
+def _attend(call: AttentionCall, queue: cl.CommandQueue | None) -> Any:
     score = None
     if call.score is not None:
         score = record(call.score, call.scores_shape, np.promote_types(call.dtype, np.float32))
@@ -55,7 +55,7 @@ def _attend(call: Call, queue: cl.CommandQueue | None) -> Any:
     return problem.out
 
 
-def _problem(call: Call, score: Score | None, queue: cl.CommandQueue | None) -> Problem:
+def _problem(call: AttentionCall, score: Score | None, queue: cl.CommandQueue | None) -> Problem:
     dtype, shape = call.dtype, call.shape
     q, k, v = map(on_host, call.operands) if queue is None else _readable(call, queue)
     out: Any = empty_result(queue, shape, dtype, call.keep)
@@ -65,7 +65,7 @@ def _problem(call: Call, score: Score | None, queue: cl.CommandQueue | None) -> 
     return Problem(q, k, v, out, call.scale, call.causal, call.block_mask, mask_block, score)
 
 
-def _readable(call: Call, queue: cl.CommandQueue) -> Iterator[Any]:
+def _readable(call: AttentionCall, queue: cl.CommandQueue) -> Iterator[Any]:
     """Each operand as it is if a kernel can read it, or else a copy of the result's dtype."""
     for operand in call.operands:
         dtype = operand.dtype
@@ -77,7 +77,7 @@ def _readable(call: Call, queue: cl.CommandQueue) -> Iterator[Any]:
             yield _on_device(operand, call, queue)
 
 
-def _on_device(resident: Resident, call: Call, queue: cl.CommandQueue) -> Array | DeviceView:
+def _on_device(resident: Resident, call: AttentionCall, queue: cl.CommandQueue) -> Array | DeviceView:
     """It is uploaded once, to stay, unless the call is so large that its heads must take turns."""
     array, space = for_queue(queue, resident), own_memory(queue)
     if space is None or isinstance(array, DeviceView) or space.array_refusal(array.dtype, array.nbytes):

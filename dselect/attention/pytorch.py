@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dselect.attention import execute as numpy_form
-from dselect.attention.arguments import Call
+from dselect.attention.arguments import AttentionCall
 from dselect.attention.score import narrowed, record
 from dselect.backends.torch.space import TorchSpace, torch_dtype
 from dselect.core.context import note
@@ -27,7 +27,7 @@ DEPTH_MULTIPLE = 8
 
 
 @pytorch.on_device
-def execute(space: TorchSpace, call: Call) -> Any:
+def execute(space: TorchSpace, call: AttentionCall) -> Any:
     if 0 in (*call.scores_shape, *call.shape, call.q.shape[-1]):
         return numpy_form.execute(call)
     try:
@@ -50,7 +50,7 @@ def execute(space: TorchSpace, call: Call) -> Any:
     return pytorch.kept(space, out, "sdpa") if call.keep else pytorch.downloaded(space, out)
 
 
-def _traced_score(call: Call) -> Fused | None:
+def _traced_score(call: AttentionCall) -> Fused | None:
     if call.score is None:
         return None
     dtype = accumulator(call.dtype)
@@ -64,7 +64,7 @@ def _traced_score(call: Call) -> Fused | None:
     return trace(lambda scores: score.play(scores, adapt).astype(dtype, copy=False), call.scores_shape, dtype)
 
 
-def _in_one_kernel(call: Call, *operands: torch.Tensor) -> torch.Tensor:
+def _in_one_kernel(call: AttentionCall, *operands: torch.Tensor) -> torch.Tensor:
     batch = call.shape[:-2]
     depth = DEPTH_MULTIPLE * math.ceil(max(each.shape[-1] for each in operands) / DEPTH_MULTIPLE)
     padded = (
@@ -76,7 +76,12 @@ def _in_one_kernel(call: Call, *operands: torch.Tensor) -> torch.Tensor:
 
 
 def _in_bands(
-    space: TorchSpace, call: Call, score: Fused | None, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    space: TorchSpace,
+    call: AttentionCall,
+    score: Fused | None,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
 ) -> torch.Tensor:
     out = q.new_zeros(call.shape)
     q = q.expand(*call.shape[:-1], -1)
@@ -98,7 +103,7 @@ def _in_bands(
     return out
 
 
-def _bands(call: Call) -> Iterator[tuple[Array, Array]]:
+def _bands(call: AttentionCall) -> Iterator[tuple[Array, Array]]:
     """Runs of queries, each with the keys that any of them sees in any head."""
     *batch, queries, keys = call.scores_shape
     mask, block = call.block_mask, call.mask_block

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from dselect.attention import cost
-from dselect.attention.arguments import Call, parse
+from dselect.attention.arguments import AttentionCall, parse
 from dselect.attention.execute import execute
 from dselect.core.policy import PolicyBase
 from dselect.operations import route
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MOST_KERNEL_SIZE = 2**30  # Of an axis of the scores, and of all queries together. The kernels count in ints.
 
 
-class Sdpa(Operation[Call]):
+class Sdpa(Operation[AttentionCall]):
     """`attention` as a task: it takes the same arguments, except `policy`."""
 
     parse = staticmethod(parse)
@@ -32,18 +32,18 @@ class Sdpa(Operation[Call]):
     call_class = staticmethod(cost.class_of)
     prospect = staticmethod(cost.prospect)
 
-    def run_on_host(self, call: Call) -> Any:
+    def run_on_host(self, call: AttentionCall) -> Any:
         return execute(call)
 
-    def run_on_queue(self, queue: cl.CommandQueue, call: Call) -> Any:
+    def run_on_queue(self, queue: cl.CommandQueue, call: AttentionCall) -> Any:
         return execute(call, queue)
 
-    def run_on_torch(self, device: torch.device, call: Call) -> Any:
+    def run_on_torch(self, device: torch.device, call: AttentionCall) -> Any:
         from dselect.attention import pytorch  # late, as it imports PyTorch
 
         return pytorch.execute(device, call)
 
-    def device_refusal(self, device: Any, call: Call) -> str | None:
+    def device_refusal(self, device: Any, call: AttentionCall) -> str | None:
         if max(math.prod(call.shape[:-1]), *call.k.shape[-2:], call.shape[-1]) > MOST_KERNEL_SIZE:
             return f"has no kernel for more than {MOST_KERNEL_SIZE:,} queries, keys or features"
         return super().device_refusal(device, call)

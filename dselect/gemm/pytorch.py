@@ -10,7 +10,7 @@ from dselect.backends.torch.space import TorchSpace, torch_dtype
 from dselect.core.context import note
 from dselect.fusion import Fused, NotFusable, trace
 from dselect.fusion.operations import accumulator
-from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.arguments import GemmCall
 from dselect.gemm.call.execute import deliver
 from dselect.operations import pytorch
 from dselect.operations.functions import call_function
@@ -18,7 +18,7 @@ from dselect.operations.masks import Mask, fit_mask
 
 
 @pytorch.on_device
-def execute(space: TorchSpace, call: Call) -> Any:
+def execute(space: TorchSpace, call: GemmCall) -> Any:
     """The result of a call from `resolve_prologue`."""
     z, sizes = _product(space, call), call.sizes
     shape, dtype, lost_axes = sizes.shape, call.dtype, sizes.lost_axes
@@ -48,7 +48,7 @@ def execute(space: TorchSpace, call: Call) -> Any:
     return deliver(call._replace(out_mask=None), array if array.ndim else array[()])
 
 
-def _product(space: TorchSpace, call: Call) -> torch.Tensor:
+def _product(space: TorchSpace, call: GemmCall) -> torch.Tensor:
     """`alpha * prologue(a) @ b + beta * c` with both matrix axes, in the type that sums are kept in."""
     a, b = pytorch.tensor(space, call.a), pytorch.tensor(space, call.b)
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b

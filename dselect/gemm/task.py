@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dselect.core.policy import PolicyBase
 from dselect.gemm import host, split
 from dselect.gemm.call import cost, direct
-from dselect.gemm.call.arguments import Call, parse
+from dselect.gemm.call.arguments import GemmCall, parse
 from dselect.gemm.call.execute import execute, resolve_prologue
 from dselect.operations.task import SMALL_COST, Operation
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Gemm(Operation[Call]):
+class Gemm(Operation[GemmCall]):
     """`matmul` as a task: it takes the same arguments, except `policy`."""
 
     parse = staticmethod(parse)
@@ -28,19 +28,19 @@ class Gemm(Operation[Call]):
     call_class = staticmethod(cost.class_of)
     prospect = staticmethod(cost.prospect)
 
-    def run_on_host(self, call: Call) -> Any:
+    def run_on_host(self, call: GemmCall) -> Any:
         if call.sizes.cost < SMALL_COST and direct.suits(call):
             return direct.run(call)
         return _run_in_numpy(call)
 
-    def run_on_queue(self, queue: cl.CommandQueue, call: Call) -> Any:
+    def run_on_queue(self, queue: cl.CommandQueue, call: GemmCall) -> Any:
         if call.prologue is not None:
             dtype, call = call.dtype, resolve_prologue(call)
             if call.dtype != dtype and self.device_refusal(queue.device, call):
                 return execute(call, host.multiply)
-        return execute(call, partial(_plans().multiply, queue, call.config), queue)
+        return execute(call, partial(_launch_cache().multiply, queue, call.config), queue)
 
-    def run_on_torch(self, device: torch.device, call: Call) -> Any:
+    def run_on_torch(self, device: torch.device, call: GemmCall) -> Any:
         from dselect.gemm import pytorch  # late, as it imports PyTorch
 
         resolved = resolve_prologue(call)
@@ -48,12 +48,12 @@ class Gemm(Operation[Call]):
             return execute(resolved, host.multiply)
         return pytorch.execute(device, resolved)
 
-    def run_through(self, policy: PolicyBase, call: Call) -> Any:
+    def run_through(self, policy: PolicyBase, call: GemmCall) -> Any:
         if split.may_split(policy, call):
             return split.run(self, policy, call)
         return super().run_through(policy, call)
 
-    def device_refusal(self, device: cl.Device, call: Call) -> str | None:
+    def device_refusal(self, device: cl.Device, call: GemmCall) -> str | None:
         reason = super().device_refusal(device, call)
         if reason is None and call.config is not None and hasattr(device, "int_ptr"):  # not a Dask worker's
             from dselect.gemm.device import runner
@@ -61,7 +61,7 @@ class Gemm(Operation[Call]):
             reason = runner.refusal(device, call.dtype, call.config)
         return reason
 
-    def torch_refusal(self, device: Any, call: Call) -> str | None:
+    def torch_refusal(self, device: Any, call: GemmCall) -> str | None:
         if call.config is not None:
             return "runs PyTorch, and config= is for the OpenCL kernel"
         return super().torch_refusal(device, call)
@@ -72,7 +72,7 @@ class Gemm(Operation[Call]):
         return super().refusal(kind, target, args, kwargs)
 
 
-def _run_in_numpy(call: Call) -> Any:
+def _run_in_numpy(call: GemmCall) -> Any:
     if call.is_plain and call.dtype.char != "e":
         return direct.run(call)
     return execute(resolve_prologue(call), host.multiply)
@@ -88,8 +88,8 @@ def _opencl(queue: cl.CommandQueue, /, a: Any, b: Any, out: Any = None, **option
 
 
 @cache
-def _plans() -> ModuleType:
-    return import_module("dselect.gemm.device.plans")  # late, as it imports PyOpenCL
+def _launch_cache() -> ModuleType:
+    return import_module("dselect.gemm.device.launch_cache")  # late, as it imports PyOpenCL
 
 
 def _torch(device: torch.device, /, a: Any, b: Any, out: Any = None, **options: Any) -> Any:

@@ -159,7 +159,7 @@ def _is_worth_trying(cost: int, prospect: Prospect, turns: Turns, way: Way) -> b
     if way is Way.KERNEL and turns.is_beside_kernels():
         return True
     if cost < SMALL_COST:
-        return way is Way.KERNEL and turns.pace(Way.NUMPY) * cost > LAUNCH_SECONDS
+        return way is Way.KERNEL and turns.unit_time(Way.NUMPY) * cost > LAUNCH_SECONDS
     if prospect is not Prospect.EVEN:
         return True
     if way is Way.KERNEL:

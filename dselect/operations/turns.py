@@ -20,7 +20,7 @@ LEAST_RUNS = 4  # In a turn, unless they are so long that noise hardly matters.
 MOST_BUILDS = 16  # That a turn excuses. More are a cost of running that way.
 LONG_TURN_SECONDS = 1.0
 # A slower way gets another turn after this many times what its last one took, doubling up to the most.
-LEAST_PATIENCE, MOST_PATIENCE = 8, 256
+LEAST_BACKOFF, MOST_BACKOFF = 8, 256
 # And later in proportion to how much slower it was, up to a point: a first run can be far from the usual.
 MOST_SLOWDOWN = 4
 WORTH_SWITCHING = 0.95
@@ -35,14 +35,14 @@ class Way(enum.IntEnum):
 
 
 @dataclass(slots=True)
-class _Standing:
-    """How one way has done. A pace is in seconds per unit of cost."""
+class _WayTimes:
+    """How one way has done. A unit time is in seconds per unit of cost."""
 
     wait_seconds: float  # Of the class's time, before it gets a turn though it is not the fastest.
     ended_seconds: float = 0.0  # The class's time when its last turn ended.
-    pace: float = math.inf  # The better of its last two turns'.
-    last_pace: float = math.inf
-    patience: int = LEAST_PATIENCE
+    unit_time: float = math.inf  # The better of its last two turns'.
+    last_unit_time: float = math.inf
+    backoff: int = LEAST_BACKOFF
 
 
 class Schedule:
@@ -60,11 +60,11 @@ class Turns:
         self.way: Way | None = None  # None between turns.
         self.spent_seconds = 0.0  # Before this turn.
         self._schedule = schedule
-        self._standings = {way: _Standing(seconds) for way, seconds in first_turns.items()}
-        self._favourite: Way | None = None
+        self._ways = {way: _WayTimes(seconds) for way, seconds in first_turns.items()}
+        self._preferred: Way | None = None
         self._load = 0.0  # Cost per second of all classes' time, in the last turn.
 
-        self._paces: list[float] = []
+        self._unit_times: list[float] = []
         self._builds = 0
         self._seconds = self._cost = self._started_at = 0.0
         self._last_run_at = -math.inf
@@ -73,14 +73,14 @@ class Turns:
 
     def begin(self, is_offered: Callable[[Way], bool]) -> Way:
         """Start the next turn: that of a way which is due for one, or else the fastest's."""
-        fastest = self._favourite = self._fastest()
-        rivals = (way for way in self._standings if way is not fastest)
+        fastest = self._preferred = self._fastest()
+        rivals = (way for way in self._ways if way is not fastest)
         way = next((way for way in rivals if self._is_due(way, is_offered)), fastest or Way.NUMPY)
         self._most_seconds = LONG_TURN_SECONDS
         if way is (fastest or Way.NUMPY):  # It is not on trial, so it stops as soon as another is due.
-            due_seconds = min(self._due_seconds(rival) for rival in self._standings if rival is not way)
+            due_seconds = min(self._due_seconds(rival) for rival in self._ways if rival is not way)
             self._most_seconds = min(due_seconds - self.spent_seconds, LONG_TURN_SECONDS)
-        self._paces, self._seconds, self._cost, self._started_at = [], 0.0, 0.0, self._schedule.now
+        self._unit_times, self._seconds, self._cost, self._started_at = [], 0.0, 0.0, self._schedule.now
         self._builds, self.way = 0, way
         return way
 
@@ -90,55 +90,57 @@ class Turns:
         if has_built and self._builds < MOST_BUILDS:
             self._builds += 1
             return
-        self._paces.append(seconds / cost)
+        self._unit_times.append(seconds / cost)
         self._seconds += seconds
         self._cost += cost
         now = self._last_run_at = self._schedule.now = self._schedule.now + seconds
-        has_lasted = now - self._started_at >= TURN_SECONDS and len(self._paces) >= LEAST_RUNS
+        has_lasted = now - self._started_at >= TURN_SECONDS and len(self._unit_times) >= LEAST_RUNS
         if has_lasted or self._seconds >= self._most_seconds:
-            self._end(way, _settled(self._paces))
+            self._end(way, _settled(self._unit_times))
 
     def record_fault(self, way: Way) -> None:
-        self._standings[way].last_pace = math.inf
+        self._ways[way].last_unit_time = math.inf
         self._end(way, math.inf)
 
-    def pace(self, way: Way) -> float:
+    def unit_time(self, way: Way) -> float:
         """Infinite until that way has had a turn."""
-        return self._standings[way].pace
+        return self._ways[way].unit_time
 
     def is_beside_kernels(self) -> bool:
         """Whether other classes run in the host's kernel in between, which NumPy's threads would slow."""
         return any(other.way is Way.KERNEL for other in self._neighbours())
 
-    def _end(self, way: Way, pace: float) -> None:
+    def _end(self, way: Way, unit_time: float) -> None:
         self.way = None
         self.spent_seconds += self._seconds
         if elapsed_seconds := self._schedule.now - self._started_at:
             self._load = self._cost / elapsed_seconds
-        if way is not Way.NUMPY and self._favourite is None:  # A trial takes as long as this turn, at least.
-            numpy = self._standings[Way.NUMPY]
-            numpy.wait_seconds = max(numpy.wait_seconds, LEAST_PATIENCE * self._seconds)
-        standing = self._standings[way]
-        standing.pace, standing.last_pace = min(pace, standing.last_pace), pace
-        if way is self._favourite:
-            standing.patience = LEAST_PATIENCE
-        standing.ended_seconds = self.spent_seconds
-        standing.wait_seconds = standing.patience * max(self._seconds, TURN_SECONDS)
-        standing.patience = min(2 * standing.patience, MOST_PATIENCE)
+        if way is not Way.NUMPY and self._preferred is None:  # A trial takes as long as this turn, at least.
+            numpy = self._ways[Way.NUMPY]
+            numpy.wait_seconds = max(numpy.wait_seconds, LEAST_BACKOFF * self._seconds)
+        times = self._ways[way]
+        times.unit_time, times.last_unit_time = min(unit_time, times.last_unit_time), unit_time
+        if way is self._preferred:
+            times.backoff = LEAST_BACKOFF
+        times.ended_seconds = self.spent_seconds
+        times.wait_seconds = times.backoff * max(self._seconds, TURN_SECONDS)
+        times.backoff = min(2 * times.backoff, MOST_BACKOFF)
 
     def _due_seconds(self, way: Way) -> float:
-        standing, best_pace = self._standings[way], min(each.pace for each in self._standings.values())
+        times, best_unit_time = self._ways[way], min(each.unit_time for each in self._ways.values())
         slowdown = (
-            min(standing.pace / best_pace, MOST_SLOWDOWN) if best_pace and standing.pace < math.inf else 1
+            min(times.unit_time / best_unit_time, MOST_SLOWDOWN)
+            if best_unit_time and times.unit_time < math.inf
+            else 1
         )
-        return standing.ended_seconds + standing.wait_seconds * slowdown
+        return times.ended_seconds + times.wait_seconds * slowdown
 
     def _is_due(self, way: Way, is_offered: Callable[[Way], bool]) -> bool:
         if self._due_seconds(way) > self.spent_seconds:
             return False
         if not is_offered(way):
-            standing = self._standings[way]
-            standing.ended_seconds, standing.wait_seconds = (
+            times = self._ways[way]
+            times.ended_seconds, times.wait_seconds = (
                 self.spent_seconds,
                 min(self.spent_seconds, TURN_SECONDS),
             )
@@ -146,13 +148,17 @@ class Turns:
         return True
 
     def _fastest(self) -> Way | None:
-        paces = {
-            way: each.pace * (WORTH_SWITCHING if way is self._favourite else 1)
-            for way, each in self._standings.items()
-            if each.pace < math.inf
+        unit_times = {
+            way: each.unit_time * (WORTH_SWITCHING if way is self._preferred else 1)
+            for way, each in self._ways.items()
+            if each.unit_time < math.inf
         }
-        fastest = min(paces, key=paces.__getitem__, default=None)
-        return Way.KERNEL if fastest is Way.NUMPY and Way.KERNEL in paces and self._would_crowd() else fastest
+        fastest = min(unit_times, key=unit_times.__getitem__, default=None)
+        return (
+            Way.KERNEL
+            if fastest is Way.NUMPY and Way.KERNEL in unit_times and self._would_crowd()
+            else fastest
+        )
 
     def _would_crowd(self) -> bool:
         """Whether the kernels that run in between would lose more than this class gains by going to NumPy."""
@@ -171,12 +177,12 @@ class Turns:
 
     def _share(self, way: Way) -> float:
         """Of all classes' time, what this one would take that way."""
-        pace = self.pace(way)
-        return self._load * pace if pace < math.inf else math.inf
+        unit_time = self.unit_time(way)
+        return self._load * unit_time if unit_time < math.inf else math.inf
 
 
-def _settled(paces: list[float]) -> float:
+def _settled(unit_times: list[float]) -> float:
     """The mean of a turn's later half, less the slowest quarter of those: disturbances only ever add time."""
-    later = sorted(paces[len(paces) // 2 :])
+    later = sorted(unit_times[len(unit_times) // 2 :])
     kept = later[: max(1, len(later) * 3 // 4)]
     return sum(kept) / len(kept) if kept else math.inf

@@ -21,7 +21,7 @@ from dselect.operations.task import SMALL_COST
 _OPERAND_TYPES = np.ndarray, Resident
 
 
-class Call(NamedTuple):
+class GemmCall(NamedTuple):
     """A valid call. Nothing is copied, cast or traced yet, since scheduling reads one several times."""
 
     a: Operand
@@ -83,7 +83,7 @@ def parse(
     mask_block: Any = 128,
     config: Any = None,
     keep: Any = False,
-) -> Call:
+) -> GemmCall:
     """Check the arguments of `gemm`. Whatever `numpy.matmul` rejects raises NumPy's own error."""
     a = a if type(a) in _OPERAND_TYPES else as_operand("a", a)
     b = b if type(b) in _OPERAND_TYPES else as_operand("b", b)
@@ -125,7 +125,7 @@ def parse(
             np.matmul.resolve_dtypes((dtype, dtype, out.dtype))
         if out is not None and out.shape != sizes.shape:
             check_out_shape(a.shape, b.shape, out.shape)
-    return Call(
+    return GemmCall(
         a, b, out, alpha, beta, c, prologue, epilogue, out_mask, a_mask, mask_block, config, bool(keep),
         dtype, sizes,
     )  # fmt: skip
@@ -135,7 +135,7 @@ parse.__qualname__ = "gemm"  # the name in Python's own errors about missing or 
 _DEFAULTS = parse.__kwdefaults__ or {}
 
 
-def result_dtype(call: Call, a_dtype: np.dtype[Any]) -> np.dtype[Any]:
+def result_dtype(call: GemmCall, a_dtype: np.dtype[Any]) -> np.dtype[Any]:
     """That of the product, for an `a` of another dtype."""
     dtype = np.result_type(product_dtype(a_dtype, call.b.dtype), call.alpha)
     return dtype if call.c is None else np.result_type(dtype, widened(call.c.dtype), call.beta)

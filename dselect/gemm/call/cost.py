@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from dselect.data import Resident
-from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.arguments import GemmCall
 from dselect.operations.dtypes import KERNEL_CHARS, is_bfloat16
 from dselect.operations.functions import function_key
 from dselect.operations.masks import live_share, mask_key
@@ -22,7 +22,7 @@ ACTIVATED_ELEMENTS = 1 << 20
 SKIPPED_MULTIPLY_ADDS = 1 << 28
 
 
-class Work(NamedTuple):
+class GemmWork(NamedTuple):
     """Calls whose amounts are zero in different places run different kernels, and are learned apart."""
 
     half_flops: float  # with a float16 or bfloat16 operand
@@ -35,11 +35,11 @@ class Work(NamedTuple):
     a_mask_elements: float
 
 
-def work(call: Call) -> Work:
+def work(call: GemmCall) -> GemmWork:
     size, char = call.sizes.size, "e" if _converted_elements(call) else call.dtype.char
     flops = 2.0 * size * call.sizes.k * _live_share(call)
     elements = size + sum([operand.size for operand in call.operands])
-    return Work(
+    return GemmWork(
         flops if char == "e" else 0.0,
         flops if char == "f" else 0.0,
         flops if char == "d" else 0.0,
@@ -51,13 +51,13 @@ def work(call: Call) -> Work:
     )
 
 
-def key(call: Call) -> Hashable:
+def key(call: GemmCall) -> Hashable:
     """Made of numbers and text alone, so that it can be stored and keeps no argument alive."""
     sizes = call.sizes
     return math.prod(sizes.batch_shape), sizes.m, sizes.n, sizes.k, *_traits(call)
 
 
-def class_of(call: Call) -> tuple[Any, ...]:
+def class_of(call: GemmCall) -> tuple[Any, ...]:
     """With sizes to within a factor of two, so that a program whose shapes vary still learns."""
     a, b, _, _, _, _, prologue, epilogue, out_mask, a_mask, block, config, keep, dtype, sizes = call
     return (
@@ -68,7 +68,7 @@ def class_of(call: Call) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def prospect(call: Call) -> Prospect:
+def prospect(call: GemmCall) -> Prospect:
     if call.config is not None:
         return Prospect.REQUIRED
     sizes = call.sizes
@@ -87,11 +87,11 @@ def prospect(call: Call) -> Prospect:
     return Prospect.EVEN if sizes.cost >= SMALL_COST else Prospect.NONE
 
 
-def _live_share(call: Call) -> float:
+def _live_share(call: GemmCall) -> float:
     return 1.0 if call.is_dense else live_share(call.out_mask) * live_share(call.a_mask)
 
 
-def _converted_elements(call: Call) -> int:
+def _converted_elements(call: GemmCall) -> int:
     """Those that NumPy must take from or to half precision, which BLAS lacks."""
     a, b, char = call.a, call.b, call.dtype.char
     if char == "e":
@@ -99,7 +99,7 @@ def _converted_elements(call: Call) -> int:
     return a.size * is_bfloat16(a.dtype) + b.size * is_bfloat16(b.dtype) if char == "f" else 0
 
 
-def _traits(call: Call) -> tuple[Hashable, ...]:
+def _traits(call: GemmCall) -> tuple[Hashable, ...]:
     """All that bears on the time, besides sizes. Stored keys stay valid, as defaults add nothing."""
     traits: tuple[Hashable, ...] = call.dtype.char, _layout(call.a) + _layout(call.b) + "k" * call.keep
     if call.is_plain and call.config is None:

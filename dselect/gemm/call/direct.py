@@ -8,20 +8,20 @@ import numpy as np
 
 from dselect.data import Resident
 from dselect.fusion.views import Array, conform
-from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.arguments import GemmCall
 from dselect.gemm.call.execute import apply_prologue, deliver
 from dselect.operations.dtypes import FLOAT32, KERNEL_CHARS
 from dselect.operations.functions import call_function
 from dselect.operations.operands import Operand, on_host
 
 
-def suits(call: Call) -> bool:
+def suits(call: GemmCall) -> bool:
     """Whether `run` can do the call. It can do a plain one too, unless that is float16 and has `out`."""
     is_out_simple = call.out is None or call.epilogue is not None  # NumPy's own rules for it are wider
     return call.is_dense and is_out_simple and call.dtype.char in KERNEL_CHARS
 
 
-def run(call: Call) -> Any:
+def run(call: GemmCall) -> Any:
     if call.prologue is not None:
         call = apply_prologue(call, call.prologue)
     dtype = call.dtype

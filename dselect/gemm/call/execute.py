@@ -11,7 +11,7 @@ from dselect.core.context import note
 from dselect.data import Resident
 from dselect.fusion import Fused, NotFusable, trace
 from dselect.fusion.views import Array, broadcasts_to
-from dselect.gemm.call.arguments import Call, parse, result_dtype
+from dselect.gemm.call.arguments import GemmCall, parse, result_dtype
 from dselect.gemm.call.normalise import products
 from dselect.gemm.product import Product
 from dselect.gemm.row_panels import follows_kernel
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Multiply = Callable[[Product], None]
 
 
-def resolve_prologue(call: Call) -> Call:
+def resolve_prologue(call: GemmCall) -> GemmCall:
     """The same call with its prologue traced, or else already applied. Either may change its dtype."""
     prologue, a = call.prologue, call.a
     if prologue is None:
@@ -44,7 +44,7 @@ def resolve_prologue(call: Call) -> Call:
     return call._replace(prologue=fused, dtype=dtype)
 
 
-def apply_prologue(call: Call, prologue: Function) -> Call:
+def apply_prologue(call: GemmCall, prologue: Function) -> GemmCall:
     copy = np.array(on_host(call.a))  # which it may write
     a = np.asarray(call_function("prologue", prologue, copy))
     _check_prologue_shape(call.a.shape, a.shape)
@@ -52,7 +52,7 @@ def apply_prologue(call: Call, prologue: Function) -> Call:
     return parse(*args, **kwargs)
 
 
-def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None) -> Any:
+def execute(call: GemmCall, multiply: Multiply, queue: cl.CommandQueue | None = None) -> Any:
     """The result of a call from `resolve_prologue`. `multiply` does the arithmetic, on `queue` if any."""
     if call.epilogue is None:
         return _execute_fused(call, None, multiply, queue)
@@ -70,7 +70,7 @@ def execute(call: Call, multiply: Multiply, queue: cl.CommandQueue | None = None
     return _execute_fused(call, fused, multiply, queue)
 
 
-def deliver(call: Call, result: Any) -> Any:
+def deliver(call: GemmCall, result: Any) -> Any:
     """Mask what an epilogue has returned, which may be the user's own array, and put it in its place."""
     if call.out_mask is not None or call.keep:
         result = np.array(result)
@@ -94,13 +94,13 @@ def _traced(
     return function if type(function) is Fused else trace(function, shape, dtype, lost_axes)
 
 
-def _in_full(call: Call) -> Call:
+def _in_full(call: GemmCall) -> GemmCall:
     """With every block computed, for an epilogue that may carry values from a dead one into a live one."""
     return call._replace(out=None, out_mask=None, keep=False)
 
 
 def _execute_fused(
-    call: Call, epilogue: Fused | None, multiply: Multiply, queue: cl.CommandQueue | None
+    call: GemmCall, epilogue: Fused | None, multiply: Multiply, queue: cl.CommandQueue | None
 ) -> Any:
     shape, dtype, out, prologue = call.sizes.shape, call.dtype, call.out, call.prologue
     assert prologue is None or isinstance(prologue, Fused)
@@ -148,7 +148,7 @@ def _can_write(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool
     return out.flags.c_contiguous or (out.strides[-1] == out.itemsize and min(out.strides) > 0)
 
 
-def _overlaps(call: Call, *functions: Fused | None) -> bool:
+def _overlaps(call: GemmCall, *functions: Fused | None) -> bool:
     """Whether `out` may overlap an input. If a kernel fails halfway, a retry needs them intact."""
     inputs = [each.host if isinstance(each, Resident) else each for each in call.operands]
     inputs += [call.a_mask, call.out_mask]

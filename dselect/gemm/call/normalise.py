@@ -12,7 +12,7 @@ import numpy as np
 
 from dselect.data import Resident
 from dselect.fusion import Fused, views
-from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.arguments import GemmCall
 from dselect.gemm.call.sizes import Sizes
 from dselect.gemm.product import Product
 from dselect.opencl.view import DeviceView
@@ -28,7 +28,11 @@ Strided = Any  # a NumPy array or a DeviceView
 
 
 def products(
-    call: Call, prologue: Fused | None, epilogue: Fused | None, result: Strided, queue: cl.CommandQueue | None
+    call: GemmCall,
+    prologue: Fused | None,
+    epilogue: Fused | None,
+    result: Strided,
+    queue: cl.CommandQueue | None,
 ) -> list[Product]:
     """The call as products with one batch axis: a single one, unless its batch axes cannot be merged.
 

@@ -1,1 +1,1 @@
-"""Runs a product on an OpenCL device. `runner` is the way in; importing any module here loads PyOpenCL."""
+"""Runs a product on an OpenCL device, starting at `launch_cache`. Any module here loads PyOpenCL."""

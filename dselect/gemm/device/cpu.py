@@ -9,7 +9,7 @@ from dselect.fusion import IDENTITY, Fused
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import cpu_resident, cpu_source
 from dselect.gemm.device.cpu_launch import InPlaceLaunch, Launch
-from dselect.gemm.device.cpu_plan import Problem, make_plan
+from dselect.gemm.device.cpu_plan import PlanInputs, make_plan
 from dselect.gemm.device.cpu_source import Functions, Types
 from dselect.gemm.product import Product
 from dselect.opencl.arrays import Array
@@ -55,7 +55,7 @@ def prepare(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Lau
         b_packing = cpu_resident.in_tiles(program, config, types, b, 1 + gated)
 
     space = workspace(queue)
-    problem = Problem(
+    inputs = PlanInputs(
         batch=a.shape[0],
         m=a.shape[1],
         n=b.shape[2] // (1 + gated),
@@ -72,7 +72,7 @@ def prepare(queue: cl.CommandQueue, product: Product, config: GemmConfig) -> Lau
         reduces=epilogue.reduces,
     )
     real = np.float64 if types.real_bytes == 8 else np.float32
-    launch = Launch(config, program, make_plan(problem, config), real, turns_result, a_packing, b_packing)
+    launch = Launch(config, program, make_plan(inputs, config), real, turns_result, a_packing, b_packing)
     return InPlaceLaunch(launch, product) if InPlaceLaunch.suits(launch, space, product) else launch
 
 
@@ -106,8 +106,10 @@ def check(hardware: Hardware, desc: GemmDesc, config: GemmConfig) -> None:
     config = _fitted(config, bool(desc.mask_block), desc.gated)
     m, n = (desc.n, desc.m) if config.transposed else (desc.m, max(1, desc.n // (1 + desc.gated)))
     cores = hardware.compute_units
-    problem = Problem(desc.batch, m, n, desc.k, desc.accumulator_bytes, cores, desc.gated, config.transposed)
-    scratch_bytes = make_plan(problem, config).scratch_bytes
+    inputs = PlanInputs(
+        desc.batch, m, n, desc.k, desc.accumulator_bytes, cores, desc.gated, config.transposed
+    )
+    scratch_bytes = make_plan(inputs, config).scratch_bytes
     if scratch_bytes > MOST_SCRATCH_BYTES:
         raise ValueError(
             f"these blocks need {scratch_bytes} bytes of scratch memory, and the limit is "

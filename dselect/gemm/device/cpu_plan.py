@@ -16,7 +16,7 @@ LEAST_TICKET_MULTIPLY_ADDS = 2**19
 SHORT_UNIT_MULTIPLY_ADDS = 2**21
 
 
-class Problem(NamedTuple):
+class PlanInputs(NamedTuple):
     """What a plan depends on. Sizes are those that the kernel computes, so after any transposition."""
 
     batch: int
@@ -79,10 +79,10 @@ class Plan:
     scratch_bytes: int
 
 
-def make_plan(problem: Problem, config: GemmConfig) -> Plan:
-    batch, m, n, k = problem[:4]
-    sides = 1 + problem.gated
-    line = max(LINE_BYTES // problem.real_bytes, config.vector_width)
+def make_plan(inputs: PlanInputs, config: GemmConfig) -> Plan:
+    batch, m, n, k = inputs[:4]
+    sides = 1 + inputs.gated
+    line = max(LINE_BYTES // inputs.real_bytes, config.vector_width)
 
     if config.kernel == "cpu_small":  # It takes all of b at once.
         config = replace(config, block_n=sides * n, block_k=k, split_k=1, panel_n=0)
@@ -94,44 +94,44 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
     unit_k = min(round_up(ceil_div(k, config.split_k), line), k)
     block_k = min(round_up(config.block_k, 2), unit_k)  # No pair of bfloat16 rows straddles two passes.
     block_m = min(config.block_m, m)
-    if problem.pack_a:  # Which the configuration may not have foreseen, as it does not know the strides.
-        rows_that_fit = MOST_PACKED_A_BYTES // max(problem.workers, 16) // (block_k * problem.real_bytes)
+    if inputs.pack_a:  # Which the configuration may not have foreseen, as it does not know the strides.
+        rows_that_fit = MOST_PACKED_A_BYTES // max(inputs.workers, 16) // (block_k * inputs.real_bytes)
         block_m = min(block_m, round_up(rows_that_fit + 1, config.tile_m))
     unit_m = block_m
-    if not problem.reduces and shares_panels(config.kernel, k <= block_k, problem.pack_a, problem.transposed):
+    if not inputs.reduces and shares_panels(config.kernel, k <= block_k, inputs.pack_a, inputs.transposed):
         block_n = panel_n
         rows = ceil_div(SHORT_UNIT_MULTIPLY_ADDS, sides * panel_n * k)
-        unit_m = min(round_up(rows, 2 * problem.mask_block or 4 * config.tile_m), block_m)
+        unit_m = min(round_up(rows, 2 * inputs.mask_block or 4 * config.tile_m), block_m)
     blocks_m, blocks_n = ceil_div(m, block_m), ceil_div(n, block_n)
     split_m, split_k = ceil_div(block_m, unit_m), ceil_div(k, unit_k)
     units = batch * blocks_m * blocks_n * split_m * split_k
     grain = ceil_div(LEAST_TICKET_MULTIPLY_ADDS, unit_m * block_n * unit_k)
-    grain = min(grain, ceil_div(units, problem.workers))
-    workers = min(problem.workers, ceil_div(units, grain))
+    grain = min(grain, ceil_div(units, inputs.workers))
+    workers = min(inputs.workers, ceil_div(units, grain))
 
     # The extra line takes whole-vector reads and writes that run past a row's end, and keeps rows whose
     # length is a power of two out of each other's cache sets.
-    packed_row = round_up(k if problem.has_prologue else block_k, line) + line
+    packed_row = round_up(k if inputs.has_prologue else block_k, line) + line
     sums_row = round_up(sides * block_n, line) + line
-    unit_reals = round_up(block_m, config.vector_width if problem.transposed else 1) * sums_row
-    stores_last = split_k > 1 or problem.transposed or problem.reduces or config.kernel == "cpu_axpy"
+    unit_reals = round_up(block_m, config.vector_width if inputs.transposed else 1) * sums_row
+    stores_last = split_k > 1 or inputs.transposed or inputs.reduces or config.kernel == "cpu_axpy"
     sums_wait = split_k == 1 and (k > block_k or stores_last)
     strip_at = (
         0
-        if problem.b_tile or config.kernel == "cpu_axpy"
+        if inputs.b_tile or config.kernel == "cpu_axpy"
         else sides * panel_n * (round_up(block_k, line) + line)
     )
     packed_a_at = strip_at + config.tile_m * sums_row
-    sums_at = packed_a_at + (block_m * packed_row if problem.pack_a else 0)
+    sums_at = packed_a_at + (block_m * packed_row if inputs.pack_a else 0)
     worker_reals = sums_at + (unit_reals if sums_wait else 0)
     shared_reals = line + (units * unit_reals if split_k > 1 else 0)
 
-    mask_block = min(problem.mask_block, max(m, n, k))
+    mask_block = min(inputs.mask_block, max(m, n, k))
     fields = Fields(
         m=m,
         n=n,
         k=k,
-        transposed=problem.transposed,
+        transposed=inputs.transposed,
         block_m=block_m,
         block_n=block_n,
         unit_m=unit_m,
@@ -144,10 +144,10 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         split_k=split_k,
         units=units,
         grain=grain,
-        sums_are_result=problem.sums_are_result,
+        sums_are_result=inputs.sums_are_result,
         stores_last=stores_last,
-        pack_a=problem.pack_a,
-        b_tile=problem.b_tile,
+        pack_a=inputs.pack_a,
+        b_tile=inputs.b_tile,
         mask_block=mask_block,
         out_mask_columns=mask_block and ceil_div(n, mask_block),
         a_mask_columns=mask_block and ceil_div(k, mask_block),
@@ -164,5 +164,5 @@ def make_plan(problem: Problem, config: GemmConfig) -> Plan:
         fields=struct.pack(f"{len(fields)}q", *fields),
         workers=workers,
         split_blocks=units // split_k if split_k > 1 else 0,
-        scratch_bytes=(shared_reals + workers * worker_reals) * problem.real_bytes,
+        scratch_bytes=(shared_reals + workers * worker_reals) * inputs.real_bytes,
     )

@@ -14,7 +14,7 @@ import pyopencl as cl
 from dselect.fusion import IDENTITY
 from dselect.gemm.config import GemmConfig, GemmDesc
 from dselect.gemm.device import gpu_operands, gpu_source
-from dselect.gemm.device.gpu_operands import Operand, Packed, mask_arguments
+from dselect.gemm.device.gpu_operands import GpuOperand, Packed, mask_arguments
 from dselect.gemm.device.gpu_source import check, source
 from dselect.gemm.product import ALL, Product
 from dselect.opencl import programs, watchdog
@@ -154,8 +154,8 @@ class Launch:
 prepare = Launch
 
 
-def _operands(product: Product, config: GemmConfig) -> tuple[Operand, Operand]:
-    return Operand.a(product, config), Operand.b(product, config)
+def _operands(product: Product, config: GemmConfig) -> tuple[GpuOperand, GpuOperand]:
+    return GpuOperand.a(product, config), GpuOperand.b(product, config)
 
 
 def slices(product: Product, config: GemmConfig, hardware: Hardware) -> list[tuple[slice, slice]]:

@@ -37,7 +37,7 @@ class Packed:
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class GpuOperand:
     """`a`, or `b` transposed, so that both are (batch, lines, k)."""
 
     array: Array
@@ -49,13 +49,13 @@ class Operand:
     gated: bool = False
 
     @classmethod
-    def a(cls, product: Product, config: GemmConfig) -> "Operand":
+    def a(cls, product: Product, config: GemmConfig) -> "GpuOperand":
         # An `a` that lies on the device is mostly the last layer's result, and is used once.
         resident = product.a_resident if isinstance(product.a, np.ndarray) else None
         return cls(product.a, config.block_m, config.block_k, resident, product.a_mask, product.mask_block)
 
     @classmethod
-    def b(cls, product: Product, config: GemmConfig) -> "Operand":
+    def b(cls, product: Product, config: GemmConfig) -> "GpuOperand":
         return cls(product.b.mT, config.block_n, config.block_k, product.b_resident, gated=product.gated)
 
     @property

@@ -18,19 +18,19 @@ from dselect.operations.masks import zero_dead_blocks
 LONGEST_AXIS = 2**30  # Kernels index within a panel in 32 bits, padding included.
 
 
-class Shape(NamedTuple):
+class PanelShape(NamedTuple):
     batch: int
     rows: int
     columns: int  # Of the result: half of b's, under a gated epilogue.
     depth: int
 
 
-def shape_of(product: Product) -> Shape:
+def shape_of(product: Product) -> PanelShape:
     batch, rows, columns = product.out.shape
-    return Shape(batch, rows, columns, product.a.shape[2])
+    return PanelShape(batch, rows, columns, product.a.shape[2])
 
 
-def buffer_bytes(shape: Shape, desc: GemmDesc, config: GemmConfig) -> tuple[int, int, int]:
+def buffer_bytes(shape: PanelShape, desc: GemmDesc, config: GemmConfig) -> tuple[int, int, int]:
     """The most that a launcher allocates for a, for b and for the sums: padded, and never in float16."""
     on_cpu = config.kernel.startswith("cpu")
     units = (config.tile_m, config.tile_n, 16) if on_cpu else (config.block_m, config.block_n, config.block_k)
@@ -42,11 +42,11 @@ def buffer_bytes(shape: Shape, desc: GemmDesc, config: GemmConfig) -> tuple[int,
 
 
 @functools.lru_cache(maxsize=1024)
-def largest_panel(whole: Shape, desc: GemmDesc, config: GemmConfig, limit_bytes: int) -> Shape:
+def largest_panel(whole: PanelShape, desc: GemmDesc, config: GemmConfig, limit_bytes: int) -> PanelShape:
     """Halve `whole` until every buffer fits. The depth goes last, since its parts must be added up."""
     batch, rows, columns, depth = (min(size, LONGEST_AXIS) for size in whole)
     while True:
-        shape = Shape(batch, rows, columns, depth)
+        shape = PanelShape(batch, rows, columns, depth)
         a_bytes, b_bytes, sums_bytes = buffer_bytes(shape, desc, config)
         if max(a_bytes, b_bytes, sums_bytes) <= limit_bytes:
             return shape
@@ -63,7 +63,7 @@ def largest_panel(whole: Shape, desc: GemmDesc, config: GemmConfig, limit_bytes:
             raise MemoryError(f"no panel of this product fits in {limit_bytes} bytes on {desc.hardware.name}")
 
 
-def stream(product: Product, panel: Shape, multiply: Callable[[Product], object]) -> int:
+def stream(product: Product, panel: PanelShape, multiply: Callable[[Product], object]) -> int:
     """Have `multiply` compute `product` in panels no larger than `panel`. Returns how many there were."""
     cuts = [_cuts(size, step) for size, step in zip(shape_of(product), panel, strict=True)]
     for batches, rows, columns in itertools.product(*cuts[:3]):

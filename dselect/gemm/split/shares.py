@@ -93,7 +93,7 @@ def _end_seconds(*parts: Part) -> float:
 
 
 def _balance(product: Product, parts: list[Part]) -> tuple[dict[int, int], float]:
-    """The shares that end soonest, and when, if each device keeps the pace that it has on its part."""
+    """The shares that end soonest, and when, if each device keeps the speed that it has on its part."""
     total_steps = STEPS_PER_DEVICE * len(parts)
     steps = [0] * len(parts)
 

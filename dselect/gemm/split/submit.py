@@ -15,7 +15,7 @@ from dselect.core.task import Task
 from dselect.data import Resident
 from dselect.fusion.views import Array
 from dselect.gemm.call import cost
-from dselect.gemm.call.arguments import Call
+from dselect.gemm.call.arguments import GemmCall
 from dselect.gemm.call.execute import execute, resolve_prologue
 from dselect.gemm.config import GemmConfig
 from dselect.gemm.product import Product
@@ -30,7 +30,7 @@ MOST_DIVISIONS = 1024  # per policy
 _divisions: WeakKeyDictionary[PolicyBase, dict[Hashable, Division]] = WeakKeyDictionary()
 
 
-def may_split(policy: PolicyBase, call: Call) -> bool:
+def may_split(policy: PolicyBase, call: GemmCall) -> bool:
     """Panels are cut and joined on the host, so what lies on a device, or is to stay there, is left whole."""
     return (
         len(policy.candidates) > 1
@@ -42,11 +42,11 @@ def may_split(policy: PolicyBase, call: Call) -> bool:
     )
 
 
-def run(gemm: Task, policy: PolicyBase, call: Call) -> Any:
+def run(gemm: Task, policy: PolicyBase, call: GemmCall) -> Any:
     return execute(resolve_prologue(call), partial(_multiply, gemm, policy, call))
 
 
-def _multiply(gemm: Task, policy: PolicyBase, call: Call, product: Product) -> None:
+def _multiply(gemm: Task, policy: PolicyBase, call: GemmCall, product: Product) -> None:
     division = _division(gemm, policy, call, product)
     panels = division.panels(product)
     tasks = [_only_on(gemm, policy, silicon) for silicon in division.shares] if len(panels) > 1 else [gemm]
@@ -75,7 +75,7 @@ def _multiply(gemm: Task, policy: PolicyBase, call: Call, product: Product) -> N
         raise
 
 
-def _division(gemm: Task, policy: PolicyBase, call: Call, product: Product) -> Division:
+def _division(gemm: Task, policy: PolicyBase, call: GemmCall, product: Product) -> Division:
     """The standing one while it lasts. Other work in flight calls for one that counts the backlogs."""
     forecast = partial(_forecast, gemm, cast(Forecasting, policy), call.config)
     divisions, key = _divisions.setdefault(policy, {}), cost.key(call)

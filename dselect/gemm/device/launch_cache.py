@@ -16,46 +16,46 @@ from dselect.gemm.tuning import winners
 from dselect.opencl.session import CommandError, is_out_of_memory
 from dselect.opencl.workspace import usable, workspace
 
-MOST_PLANS = 1024  # Per device.
+MOST_LAUNCHES = 1024  # Per device.
 
 
-class Plan(NamedTuple):
+class CachedLaunch(NamedTuple):
     launch: Callable[[cl.CommandQueue, Product], None]
     note: str = ""  # For `explain()`.
 
 
 def multiply(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> None:
     """Fill `product.out`, and return when it is done."""
-    plans: dict[Hashable, Plan] = workspace(usable(queue)).attached.setdefault(__name__, {})
+    cache: dict[Hashable, CachedLaunch] = workspace(usable(queue)).attached.setdefault(__name__, {})
     key = product.kind, config, winners.generation
-    if (plan := plans.get(key)) is not None:
+    if (cached := cache.get(key)) is not None:
         try:
-            plan.launch(queue, product)
+            cached.launch(queue, product)
         except (cl.Error, DeviceError, MemoryError) as error:
-            plans.pop(key, None)
+            cache.pop(key, None)
             # The runner can recover from a launch that did not start, or lacked memory, but not from a fault.
             if isinstance(error, CommandError) and not is_out_of_memory(error):
                 raise
         else:
-            if plan.note:
-                note(plan.note)
+            if cached.note:
+                note(cached.note)
             return
-    if (plan := _run_first(queue, config, product)) is not None:
-        if len(plans) >= MOST_PLANS:
-            plans.clear()
-        plans[key] = plan
+    if (cached := _run_first(queue, config, product)) is not None:
+        if len(cache) >= MOST_LAUNCHES:
+            cache.clear()
+        cache[key] = cached
 
 
-def _run_first(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> Plan | None:
-    """Run a product that has no plan. There is none for the next either, if something was passed over."""
+def _run_first(queue: cl.CommandQueue, config: GemmConfig | None, product: Product) -> CachedLaunch | None:
+    """Run a product of a new kind. Nothing is kept for the next if a configuration was passed over."""
     if not needs_whole_rows(product):
         launch = runner.multiply(queue, product, config)
     elif config or usable(queue) is not queue or cpu_rows.config_for(queue, product) is None:
         _run_by_rows(config, queue, product)
-        return Plan(partial(_run_by_rows, config))
+        return CachedLaunch(partial(_run_by_rows, config))
     elif (launch := cpu_rows.multiply(queue, product)) is None:
         _run_by_rows(config, queue, product)
-    return None if launch is None else Plan(launch, f"ran {runner.summary(launch.config)}")
+    return None if launch is None else CachedLaunch(launch, f"ran {runner.summary(launch.config)}")
 
 
 def _run_by_rows(config: GemmConfig | None, queue: cl.CommandQueue, product: Product) -> None:
