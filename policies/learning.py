@@ -66,6 +66,7 @@ class LearningPolicy(PolicyBase):
             from dselect.store.archive import Archive
 
             self._archive = Archive(self._store, self.candidates)
+            self._archive.close_with(self)
         self._model = Model(self.candidates, self._archive)
         self._explorer = Explorer(self.now, self._resample_seconds)
         self._standing = StandingChoice(self._model)

@@ -1,7 +1,10 @@
 """What the learning policies carry through the store."""
 
+import gc
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from simulated import PLAIN, SIZED, Rig, devices, simulated_task
@@ -32,6 +35,20 @@ def test_a_warm_start_does_not_explore_a_slower_device(taught):
     for _ in range(2):
         with taught(devices(slow=0.005, fast=0.001)) as rig:
             assert set(rig.repeat(200)) == {"fast"}
+
+
+def test_a_dropped_policy_saves_and_leaves_no_thread(store):
+    before = set(threading.enumerate())
+    with ThreadPoolExecutor(1) as pool:
+        policy = ds.AutoTunePolicy([pool], store=store)
+        for _ in range(3):
+            policy.submit_and_wait(ds.Task("step", cpu=int))
+    [saver] = set(threading.enumerate()) - before
+    del policy
+    gc.collect()
+    saver.join(10)
+    assert not saver.is_alive()
+    assert {timing.task for timing in Store(store).timings()} == {"step"}
 
 
 def test_entries_follow_identity_and_not_name_or_position(taught):

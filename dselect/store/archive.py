@@ -1,6 +1,7 @@
 """Carries a model's timings to the store and back."""
 
 import os
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -47,6 +48,10 @@ class Archive:
         self._runs: dict[tuple[Family, Case, Profile], int | None] = {}
         self._moves: dict[tuple[Route, int], TransferCurve] = {}
         self._store.autosave(self._collect)
+
+    def close_with(self, owner: object) -> None:
+        """For a policy that is dropped without being closed."""
+        weakref.finalize(owner, self._store.stop_autosave).atexit = False
 
     def close(self) -> None:
         self._store.close()

@@ -9,7 +9,9 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Literal, TypeVar
 
 import platformdirs
@@ -72,7 +74,7 @@ class Store:
         self._wait_seconds = file.LOCK_WAIT_SECONDS
         self._collect: Callable[[], Iterable[Timing]] | None = None
         self._saver: threading.Thread | None = None
-        self._closing = threading.Event()
+        self._stop: SimpleQueue[bool] = SimpleQueue()  # Unlike an event, a finaliser may use it safely.
         # Find trouble now: on the caller's thread, and before a write could alter a damaged file.
         self._attempt(lambda db: None, write=True)
 
@@ -104,25 +106,31 @@ class Store:
     def autosave(self, collect: Callable[[], Iterable[Timing]]) -> None:
         """Save what `collect()` returns every few seconds, from a thread, and once more at `close`."""
         self._collect = collect
-        self._saver = threading.Thread(
-            target=self._keep_saving, args=(collect,), name="dselect-store", daemon=True
-        )
+        self._saver = threading.Thread(target=self._keep_saving, name="dselect-store", daemon=True)
         self._saver.start()
+
+    def stop_autosave(self) -> None:
+        """Have the thread save once more and end, without waiting for it."""
+        self._stop.put(True)
 
     def close(self) -> None:
         """Stop saving, after one last time. A forked child leaves that to its parent."""
-        if self._closing.is_set() or os.getpid() != self._process_id:
+        if os.getpid() != self._process_id:
             return
-        self._closing.set()
+        collect, self._collect = self._collect, None
+        self.stop_autosave()
         if self._saver is not None and self._saver is not threading.current_thread():
             self._saver.join()
-        collect, self._collect = self._collect, None
         self.save(collect() if collect else ())
 
-    def _keep_saving(self, collect: Callable[[], Iterable[Timing]]) -> None:
-        while not self._closing.wait(AUTOSAVE_SECONDS):
+    def _keep_saving(self) -> None:
+        is_last = False
+        while not is_last:
+            with suppress(Empty):
+                is_last = self._stop.get(timeout=AUTOSAVE_SECONDS)
             try:
-                self.save(collect())
+                if collect := self._collect:  # Or else `close` is about to.
+                    self.save(collect())
             except DselectWarning as warning:  # Under `-W error` there is no caller here to raise it to.
                 _log.warning("%s", warning)
 
