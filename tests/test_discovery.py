@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -14,7 +15,7 @@ import pytest
 
 import dselect as ds
 from dselect.backends import discovery
-from dselect.backends.opencl import drivers, loader, probe, rehearsal
+from dselect.backends.opencl import caches, drivers, loader, probe, rehearsal
 from dselect.opencl import queues
 
 SURVEY = "from dselect.cli import main; main(['devices', '--json'])"
@@ -153,15 +154,26 @@ def test_one_library_under_two_names_is_one_driver(cl_device):
     assert len(found["devices"]) == len(ds.discover())
 
 
-def test_pyopencls_own_cache_costs_no_device_however_it_is_broken(cl_device, tmp_path):
-    (tmp_path / "pytools").touch()  # Not even root can write into a file.
-    (tmp_path / "pyopencl").touch()
+@pytest.mark.parametrize("fault", ["unwritable", "damaged", "locked"])
+def test_pyopencls_own_cache_costs_no_device_however_it_is_broken(cl_device, tmp_path, fault):
+    pocl_cache = str(caches.pocl_folder() / "kcache")  # A warm one, to save the build.
+    if fault == "unwritable":
+        (tmp_path / "pytools").touch()  # Not even root can write into a file.
+    else:
+        run_python("import pyopencl.invoker", XDG_CACHE_HOME=str(tmp_path), PYOPENCL_NO_CACHE="0")
+        [file] = tmp_path.glob("pytools/*.sqlite")
+        if fault == "damaged":
+            file.write_bytes(b"no database" * 100)
+        else:
+            (holder := sqlite3.connect(file)).execute("BEGIN EXCLUSIVE")
     code = """
         import dselect as ds
         from dselect.backends.opencl.probe import device_fault
         print(device_fault(list(ds.discover().values())[1].device))
     """
-    assert run_python(code, XDG_CACHE_HOME=str(tmp_path)) == "None\n"
+    assert run_python(code, XDG_CACHE_HOME=str(tmp_path), POCL_CACHE_DIR=pocl_cache) == "None\n"
+    if fault == "locked":
+        holder.close()
 
 
 @pytest.mark.parametrize(("files", "size"), [("*.so", 100), ("*.bc", 0)])

@@ -52,8 +52,7 @@ def test_fast_maths_from_the_environment_changes_nothing(cl_device):
 @pytest.fixture
 def disk_cache(monkeypatch, tmp_path):
     """As on a driver that has no cache of its own. Gives the sources that are compiled."""
-    if cl._PYOPENCL_NO_CACHE:
-        pytest.skip("PYOPENCL_NO_CACHE is set")
+    monkeypatch.delenv("PYOPENCL_NO_CACHE", raising=False)
     monkeypatch.setenv("DSELECT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(binaries, "has_src_build_cache", lambda device: None)
     compiled, save = [], binaries.save

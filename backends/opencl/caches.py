@@ -1,22 +1,26 @@
 """Keeps the compilers' disk caches from costing a device."""
 
 import atexit
+import contextlib
 import os
 import shutil
+import sqlite3
 import sys
 import tempfile
 from pathlib import Path
 
 import pyopencl as cl
 
+_LOCK_WAIT_SECONDS = 0.1  # A running writer holds the lock for about a millisecond.
 
-def keep_writable() -> None:
+
+def keep_usable() -> None:
     """Without a cache that it can write, PoCL offers no device, and PyOpenCL fails at the first kernel."""
     if not sys.platform.startswith("linux"):
         return
-    if not all(_is_writable(_user_cache() / library) for library in ("pyopencl", "pytools")):
-        os.environ["PYOPENCL_NO_CACHE"] = "1"
-        cl._PYOPENCL_NO_CACHE = True  # PyOpenCL has read the variable already.
+    is_writable = all(_is_writable(_user_cache() / library) for library in ("pyopencl", "pytools"))
+    if not is_writable or not all(map(_is_sound, _user_cache().glob("pytools/*pyopencl*.sqlite"))):
+        cl._PYOPENCL_NO_CACHE = True  # PyOpenCL has read its variable already.
     if "POCL_CACHE_DIR" not in os.environ and not _is_writable(pocl_folder()):
         os.environ["POCL_CACHE_DIR"] = temporary_folder()
 
@@ -48,4 +52,14 @@ def _is_writable(folder: Path) -> bool:
         tempfile.TemporaryFile(dir=folder).close()
         return all(os.access(entry, os.W_OK) or not entry.exists() for entry in folder.iterdir())
     except OSError:
+        return False
+
+
+def _is_sound(database: Path) -> bool:
+    """For every new kernel, PyOpenCL raises if this is damaged, and waits for as long as it is locked."""
+    try:
+        with contextlib.closing(sqlite3.connect(database, timeout=_LOCK_WAIT_SECONDS)) as db:
+            db.execute("BEGIN EXCLUSIVE")
+            return bool(db.execute("PRAGMA quick_check").fetchone() == ("ok",))
+    except sqlite3.Error:
         return False

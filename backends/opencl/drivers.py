@@ -47,7 +47,7 @@ class Drivers:
 
 def load_drivers(terms: Sequence[str]) -> Drivers:
     """Loads every driver that is safe to load, having probed the devices that `terms` ask for."""
-    caches.keep_writable()
+    caches.keep_usable()
     # An empty list here would crash the loader, so this removes one.
     loader.set_environment({"OCL_ICD_FILENAMES": os.environ.get("OCL_ICD_FILENAMES", "")})
     registered = loader.registered_libraries()

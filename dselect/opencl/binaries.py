@@ -39,7 +39,7 @@ def save(device: cl.Device, source: str, program: cl.Program) -> None:
 
 
 def _path(device: cl.Device, source: str) -> Path | None:
-    if has_src_build_cache(device) or cl._PYOPENCL_NO_CACHE:
+    if has_src_build_cache(device) or os.environ.get("PYOPENCL_NO_CACHE") == "1":
         return None
     key = repr((device.platform.name, device.platform.version, device.name, device.driver_version, source))
     folder = os.environ.get("DSELECT_CACHE_DIR") or platformdirs.user_cache_dir("dselect", appauthor=False)
