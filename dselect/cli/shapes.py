@@ -23,7 +23,8 @@ _SYNONYMS = {
 }
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$|\d+$)")  # Not a spreadsheet's #DIV/0! or ####, nor row #12.
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b:?", re.IGNORECASE)
-_THREE_NUMBERS = re.compile(r'(?<![^,;|\s"])\d+([,;|\s"x]+\d+){2}(?![^,;|\s"])')
+_NUMBER = r"(?<![^\s,;|\"'(\[=x\xd7])\d[\d._]*(?:e\+?\d+)?(?![^\s,;|\")\]x\xd7])"  # Not in a date or a name.
+_THREE_SIZES = re.compile(rf"{_NUMBER}(?:(?:[\s,;|\"'x\xd7]|[nk]=)+{_NUMBER}){{2}}", re.IGNORECASE)
 
 
 def read_shapes(arguments: Sequence[str], ignored_columns: Collection[str] = ()) -> list[Shape]:
@@ -48,21 +49,24 @@ def _read_file(path: str, ignored_columns: Collection[str]) -> list[Shape]:
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name not in ignored_columns}
         filled = [cell for cell in cells if cell.strip("-=:`")]
         sizes = tuple(row.get(axis, "") for axis in AXES)
-        holds_sizes = _THREE_NUMBERS.search(",".join(cells))
+        text = ",".join(cells)
+        mention = [str(number)] if len(re.findall(_NUMBER, text)) >= len(AXES) else []
         if not filled:
             continue
         if set(AXES) <= set(heading := list(map(_column_name, cells))):  # Another table begins.
             names = names if _COMMENT.match(cells[0]) else _columns(heading, where)
         elif _COMMENT.match(cells[0]) or (_SUMMARY.fullmatch(filled[0]) and _sums_up(sizes, shapes)):
-            skipped += [str(number)] if holds_sizes else []
+            skipped += mention
         elif any(cell.isdecimal() for cell in cells[len(names) :]):  # Its sizes would come from wrong cells.
             raise ValueError(f"{where}: there are more cells than the header has; write 1,024 as 1024")
         elif delimiter == "," and _is_split(sizes):
             raise ValueError(f"{where}: a comma seems to have split a size; write 1,024 as 1024")
-        elif any(sizes) and (len(filled) > 1 or not filled[0][0].isalpha()):
+        elif any(sizes) and (len(filled) > 1 or not filled[0].lstrip("`")[0].isalpha()):
             shapes.append(_shape(row, where, delimiter))
-        elif holds_sizes:
+        elif _THREE_SIZES.search(text):
             raise ValueError(f"{where}: its sizes are not under m, n and k; separate them by {delimiter!r}")
+        else:
+            skipped += mention
     if not shapes:
         raise ValueError(f"{path} has a header but no shapes")
     if skipped:
@@ -88,18 +92,30 @@ def _find_header(path: str, lines: list[str]) -> tuple[str, int, list[str]]:
     """The delimiter, the index of the first line of data, and the columns' names."""
     for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:4096].lstrip("# ")], delimiter=delimiter, skipinitialspace=True))
-            names = list(map(_column_name, cells))
-            if len(names) == len(AXES) and all(map(str.isdecimal, names)) and not re.search("[#.:/-]", line):
-                return delimiter, index, list(AXES)
+            if _is_bare_table(lines[: index + 1], delimiter):
+                return delimiter, 0, list(AXES)
+            names = list(map(_column_name, _cells(line.lstrip("# "), delimiter)))
             # Split at spaces, a title such as "Sizes m n k for the model" would pass for the header.
             if set(AXES) <= set(names) and (delimiter != " " or _heads(names, lines[index + 1 :])):
                 return delimiter, index + 1, _columns(names, f"{path}, line {index + 1}")
-        if _THREE_NUMBERS.search(line) and not line.startswith("#"):  # It must not pass for a title.
+        if _THREE_SIZES.search(line) and not line.startswith("#"):  # It must not pass for a title.
             break
     raise ValueError(
         f"{path} has no header with columns m, n and k above its sizes; begin it with a line such as m,n,k"
     )
+
+
+def _is_bare_table(lines: list[str], delimiter: str) -> bool:
+    """Whether the last line is three numbers, below nothing that could be a header or a damaged row."""
+    cells = list(filter(str.strip, _cells(lines[-1], delimiter)))
+    if len(cells) != len(AXES) or not all(re.fullmatch(r"\d[\d.,\s_]*([eE]\+?\d+)?", cell) for cell in cells):
+        return False
+    above = (_cells(line, delimiter) for line in lines[:-1] if not _COMMENT.match(line))
+    return all(sum(map(bool, cells)) <= 1 for cells in above)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True))
 
 
 def _columns(names: list[str], where: str) -> list[str]:
