@@ -179,14 +179,14 @@ def test_a_card_that_opencl_lists_too_is_one_silicon(torch, monkeypatch):
     assert devices.silicon(torch.device("cuda:0")) == processors.silicon(nvidia) == processors.silicon(amd)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64", "bool", "complex64", ">f4"])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "bfloat16", "float8_e5m2", "i8", "bool", "c8", ">f4"])
 def test_a_staged_chain_gets_tensors_and_keeps_them(torch, device, policy, dtype):
-    if dtype == "bfloat16":
+    if "float" in dtype:
         pytest.importorskip("ml_dtypes")
 
     def flip(device, x):
         assert (type(x), x.device.type) == (torch.Tensor, device.type)
-        return x.flip(0)
+        return x[[2, 1, 0]]
 
     x, task = np.arange(12).reshape(3, 4).astype(dtype)[:, ::-2], on_torch(flip, staged=True)
     result = policy.enqueue(task, policy.enqueue(task, policy.enqueue(task, x))).result()
@@ -209,6 +209,27 @@ def test_a_tensor_that_requires_gradients_is_never_detached(torch, device, polic
     for use in (ds.resident, lambda x: matmul(x, x, policy=policy), lambda x: attention(x, x, x)):
         with pytest.raises(TypeError, match=r"requires gradients.*detach"):
             use(parameter)
+
+
+def test_what_one_task_does_with_autograd_does_not_reach_the_next(torch, device, policy):
+    def gradient(device, x):
+        (x.requires_grad_() * x).sum().backward()
+        return x.grad
+
+    ones = ds.resident(np.ones((1, 1), np.float32))
+    with torch.inference_mode():
+        product = matmul(ones, ones, keep=True, policy=policy)
+    results = [policy.submit_and_wait(on_torch(gradient, staged=True), x) for x in (ones, ones, product)]
+    assert [each.get().item() for each in results] == [2, 2, 2]
+
+
+def test_kept_products_stay_within_the_devices_capacity(device, monkeypatch):
+    space, a = import_module("dselect.backends.torch.space").space_of(device), normal(4, 4)
+    monkeypatch.setattr(space, "shares_host_memory", False)
+    monkeypatch.setattr(space, "capacity_bytes", 2 * a.nbytes)
+    products = [gemm.run(device, a, a, keep=True) for _ in range(4)]
+    assert [each.copy_in(space) is not None for each in products] == [False, False, True, True]
+    np.testing.assert_allclose(products[0], a @ a, rtol=1e-5)
 
 
 def test_running_out_of_memory_frees_residents_and_a_product_goes_on(torch, device, policy, monkeypatch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -40,37 +42,50 @@ class TorchSpace(MemorySpace):
         return None if is_known else f"cannot hold an array of {dtype} (PyTorch has no such type)"
 
     def upload(self, array: Array) -> torch.Tensor:
-        try:
-            with self._inward.run_to_end():
-                return _as_tensor(array).to(self.resource)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(str(error)) from error
+        with self._arriving():
+            return _as_tensor(array).to(self.resource)
 
     def download(self, value: torch.Tensor) -> Array:
         with self._outward.run_to_end():
             host = value.detach().cpu()
-        array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy(force=True)
-        return array.view(self.numpy_dtype(host))
+        dtype = self.numpy_dtype(host)
+        bits = host.view(torch_dtype(_as_bits(dtype))) if _is_extension(dtype) else host
+        array: Array = bits.numpy(force=True)
+        return array.view(dtype)
 
     def can_fetch(self, source: MemorySpace) -> bool:
         return isinstance(source, TorchSpace) and source.resource.type == self.resource.type
 
     def fetch(self, source: MemorySpace, value: torch.Tensor) -> torch.Tensor:
-        with self._inward.run_to_end():
-            return value.to(self.resource)
+        with self._arriving():
+            return value.detach().to(self.resource)
 
     def wait_for(self, value: torch.Tensor) -> None:
         devices.wait_for_current_stream(self.resource)
 
+    def bind(self, value: torch.Tensor, resource: Any) -> torch.Tensor:
+        """Without the graph of the task that made it, or the `.grad` that another has left on it."""
+        return value.detach() if value.requires_grad else value
+
     def numpy_dtype(self, value: torch.Tensor) -> np.dtype[Any]:
         name = str(value.dtype).removeprefix("torch.")
         try:
-            return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
-        except ModuleNotFoundError:
-            raise TypeError("NumPy has no bfloat16 of its own: run pip install ml_dtypes") from None
+            return np.dtype(getattr(np, name, None) or getattr(import_module("ml_dtypes"), name))
+        except (ModuleNotFoundError, AttributeError) as error:
+            remedy = " or run pip install ml_dtypes" if isinstance(error, ModuleNotFoundError) else ""
+            raise TypeError(f"NumPy has no {name}: convert the tensor to another dtype{remedy}") from None
 
     def __str__(self) -> str:
         return "torch-cpu" if self.is_host else str(self.resource)
+
+    @contextmanager
+    def _arriving(self) -> Iterator[None]:
+        """The copy will serve other callers too, whose autograd would refuse one made in inference mode."""
+        try:
+            with torch.inference_mode(False), self._inward.run_to_end():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error
 
 
 def space_of(device: torch.device) -> TorchSpace:
@@ -97,14 +112,23 @@ def _is_dense_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
+def _is_extension(dtype: np.dtype[Any]) -> bool:
+    """One of `ml_dtypes`, which crosses between NumPy and PyTorch as integers of its size."""
+    return dtype.isbuiltin == 2
+
+
+def _as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
 def _as_tensor(array: Array) -> torch.Tensor:
     """A view of it, if PyTorch can follow its layout."""
     if not (array.dtype.isnative and array.flags.aligned) or any(
         stride < 0 or stride % array.itemsize for stride in array.strides
     ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    # PyTorch has no read-only tensors, and warns of each read-only array. Nor does it know `ml_dtypes`.
-    bits = array.view(np.int16) if array.dtype.name == "bfloat16" else array
+    bits = array.view(_as_bits(array.dtype)) if _is_extension(array.dtype) else array
+    # PyTorch has no read-only tensors, and warns of each read-only array.
     interface = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
     writable = np.asarray(SimpleNamespace(__array_interface__=interface, owner=bits))
     return torch.from_numpy(writable).view(torch_dtype(array.dtype))

@@ -127,6 +127,8 @@ class ResidentBase:
 class _Data(Protocol):
     def resource_memory(self, space: Any, resource: Any, resource_name: str) -> Memory: ...
 
+    def make_room(self, space: Any, nbytes: int) -> None: ...
+
     def evict_unused(self, space: Any) -> bool: ...
 
     def call_arrays(
@@ -147,6 +149,11 @@ def _data() -> _Data:
 def memory_of(space: Any, resource: Any, resource_name: str = "") -> Memory | None:
     """The contents of what a back end's `memory_space` returned for the user's own `resource`."""
     return None if space is None else _data().resource_memory(space, resource, resource_name)
+
+
+def make_room(space: Any, nbytes: int) -> None:
+    """Not under a policy's lock."""
+    _data().make_room(space, nbytes)
 
 
 def evict_unused(space: Any) -> bool:

@@ -29,6 +29,10 @@ def resource_memory(space: MemorySpace, resource: Any, resource_name: str) -> Me
     return memory
 
 
+def make_room(space: MemorySpace, nbytes: int) -> None:
+    mover.make_room(memory_of(space), nbytes, running_observer())
+
+
 def evict_unused(space: MemorySpace) -> bool:
     return mover.free_all(memory_of(space), running_observer())
 

@@ -81,6 +81,10 @@ class MemorySpace(ABC):
         dtype: np.dtype[Any] = np.dtype(value.dtype)
         return dtype
 
+    def make_room(self, nbytes: int) -> None:
+        """For a task to call before it allocates: evict until that much is free, as far as can be done."""
+        staging.make_room(self, nbytes)
+
     def evict_unused(self) -> bool:
         """For a back end to call when an allocation has failed. True if any resident left this space."""
         return staging.evict_unused(self)

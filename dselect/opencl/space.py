@@ -15,9 +15,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from dselect.data import MemorySpace, mover
-from dselect.data.memory import memory_of
-from dselect.data.reports import running_observer
+from dselect.data import MemorySpace
 from dselect.opencl import programs, queues, source
 from dselect.opencl.arrays import Array
 from dselect.opencl.copier import bytes_of, mapped
@@ -103,7 +101,7 @@ class OpenCLSpace(MemorySpace):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> CLArray:
         """An array for a result that will be kept, once there is room for it."""
         nbytes = math.prod(shape) * dtype.itemsize
-        mover.make_room(memory_of(self), nbytes, running_observer())
+        self.make_room(nbytes)
         buffer = self.workspace.pool.take(nbytes)
         array = self._array(shape, dtype, buffer)
         vars(array)["_dselect_leave_pool"] = self.workspace.pool.give_back_with(array, buffer)

@@ -47,12 +47,12 @@ _SPELLINGS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def on_device(compute: Callable[[TorchSpace, CallT], Any]) -> Callable[[torch.device, CallT], Any]:
-    """Run an operation in full precision, whatever autocast says, and again if it ran out of memory."""
+    """Run an operation whatever the caller's autocast and inference modes, and again if memory ran out."""
 
     @wraps(compute)
     def run(device: torch.device, call: CallT) -> Any:
         space = space_of(device)
-        with torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             try:
                 return compute(space, call)
             except torch.OutOfMemoryError:
@@ -118,6 +118,7 @@ def live_elements(space: TorchSpace, mask: Mask, block: int, rows: Array, column
 def kept(space: TorchSpace, result: torch.Tensor, task: str) -> Resident:
     result = result.contiguous()
     space.wait_for(result)
+    space.make_room(result.nbytes)
     return Resident.adopt(space, result, f"task {task!r} on {str(space)!r}")
 
 
