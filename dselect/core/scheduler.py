@@ -266,8 +266,6 @@ class Scheduler:
             # A pool cancels or fails its futures under the lock that its `submit` takes.
             agenda.may_hand_over &= not isinstance(error, CancelledError | BrokenExecutor)
         submission = record.submission
-        for wakeup in tuple(submission._wakeups):
-            wakeup.prepare()
         if attempt.notes:
             submission._history.append(attempt.notes)
         self.handovers.remove(record, is_abandoned=False)

@@ -19,9 +19,6 @@ class Wakeup(Protocol):
     def send(self) -> object:
         """Wake the owner, without blocking."""
 
-    def prepare(self) -> None:
-        """`send` will follow within microseconds."""
-
     def is_abandoned(self) -> bool:
         """Whether the owner has been cancelled in its sleep, or can never wake again."""
 
@@ -31,8 +28,6 @@ class ThreadWakeup(SimpleQueue[None]):
 
     def send(self) -> None:
         self.put(None)
-
-    prepare = send  # A thread takes longer to wake than the rest of an ending does, so the two overlap.
 
     def is_abandoned(self) -> bool:
         return False
@@ -56,9 +51,6 @@ class LoopWakeup(ABC):
         except RuntimeError:  # The loop has closed.
             return False
         return True
-
-    def prepare(self) -> None:  # noqa: B027
-        pass
 
     @abstractmethod
     def is_abandoned(self) -> bool: ...
