@@ -32,40 +32,36 @@ class Admission:
         self._latest_launch: threading.Event | None = None
         """Set once the latest launcher from a coroutine has begun."""
 
-    def record(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Record, list[Any]]:
-        """The call's record, and those of its inputs that have not succeeded. Without any, it is prepared."""
-        if self._scheduler.phase is not OPEN:
-            self._scheduler.check_open()
-        record = Record(self._scheduler, task, args, kwargs)
-        if not record.is_launcher and (inputs := dependencies.inputs_of(task, args, kwargs)):
-            record.waited_for = tuple([each._order for each in inputs])
-            record.submission._history.append(dependencies.WaitedFor([each._name for each in inputs]))
-            if inputs := [each for each in inputs if not dependencies.has_succeeded(each)]:
-                self._scheduler.resources.screen(record, has_inputs=False)
-                return record, inputs
-            dependencies.take_results(record)
-        record.prepare()
-        return record, []
+    def record(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Record:
+        """The call's record: prepared, unless it awaits inputs."""
+        scheduler = self._scheduler
+        if scheduler.phase is not OPEN:
+            scheduler.check_open()
+        record = Record(scheduler, task, args, kwargs)
+        try:
+            scheduler.screen.by_task(record)
+            if not record.is_launcher and not dependencies.await_inputs(record):
+                record.prepare()
+        except BaseException:
+            record.drop()
+            raise
+        return record
 
-    def enqueue(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any]:
+    def enqueue(self, record: Record) -> Submission[Any]:
         submission = record.submission
         try:
-            arrivals.enqueue(self._scheduler, record, inputs)
+            arrivals.enqueue(self._scheduler, record)
         except BaseException:
             arrivals.leave(self._scheduler, record)
             raise
         return submission
 
-    def try_submit(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any] | None:
-        if inputs:
-            has_failed = any(each.done() and not dependencies.has_succeeded(each) for each in inputs)
-            if has_failed:
-                return self.enqueue(record, inputs)
-            record.drop()
-            return None
+    def try_submit(self, record: Record) -> Submission[Any] | None:
+        if record.awaited and any(map(dependencies.has_failed, record.awaited)):
+            return self.enqueue(record)  # It ends at once, as that input did.
         submission = record.submission
         try:
-            if not arrivals.try_place(self._scheduler, record, False):
+            if record.awaited or not arrivals.try_place(self._scheduler, record, False):
                 record.drop()
                 return None
             if record.is_launcher:
@@ -75,11 +71,9 @@ class Admission:
             raise
         return submission
 
-    def submit(
-        self, record: Record, inputs: list[Submission[Any]], runs_here: bool = False
-    ) -> Submission[Any]:
-        if inputs:
-            return self.enqueue(record, inputs)
+    def submit(self, record: Record, runs_here: bool = False) -> Submission[Any]:
+        if record.awaited:
+            return self.enqueue(record)
         submission = record.submission
         try:
             if not arrivals.try_place(self._scheduler, record, runs_here):
@@ -91,9 +85,9 @@ class Admission:
             raise
         return submission
 
-    async def submit_async(self, record: Record, inputs: list[Submission[Any]]) -> Submission[Any]:
-        if inputs:
-            return self.enqueue(record, inputs)
+    async def submit_async(self, record: Record) -> Submission[Any]:
+        if record.awaited:
+            return self.enqueue(record)
         submission = record.submission
         try:
             if record.is_launcher or not arrivals.try_place(self._scheduler, record, False):

@@ -13,7 +13,7 @@ FIRST_GAP_SECONDS = 0.002
 LONGEST_REAL_GAP_SECONDS = 0.032
 
 
-class Sleeper(Protocol):
+class AlarmOwner(Protocol):
     def hear_alarm(self) -> None: ...
 
     def has_waiting_tasks(self) -> bool: ...
@@ -24,26 +24,26 @@ class Sleeper(Protocol):
 class Alarm:
     """One call that a scheduler has asked for. Ringing it early does no harm."""
 
-    def __init__(self, sleeper: Sleeper, due_at: float) -> None:
-        self._sleeper = sleeper
+    def __init__(self, owner: AlarmOwner, due_at: float) -> None:
+        self._owner = owner
         self.due_at = due_at
         """Infinite once it has rung, or an earlier one has taken its place."""
 
     @property
     def is_needed(self) -> bool:
         """False if no task is waiting for it, so that a simulation need not move its clock for it."""
-        return self.due_at < math.inf and self._sleeper.has_waiting_tasks()
+        return self.due_at < math.inf and self._owner.has_waiting_tasks()
 
     def ring(self) -> None:
         if self.due_at < math.inf:
             self.due_at = math.inf
-            self._sleeper.hear_alarm()
+            self._owner.hear_alarm()
 
     def discard(self, error: Exception | None = None) -> None:
         """It will never ring. With `error`, the tasks that wait for a place fail with that."""
         self.due_at = math.inf
         if error is not None:
-            self._sleeper.fail_ready_tasks(error)
+            self._owner.fail_ready_tasks(error)
 
 
 SetAlarm = Callable[[float, Alarm], None]
@@ -59,8 +59,8 @@ def set_real_alarm(seconds: float, alarm: Alarm) -> None:
 class Alarms:
     """Keeps one alarm set on each clock: the earliest that has been asked for."""
 
-    def __init__(self, sleeper: Sleeper) -> None:
-        self._sleeper = sleeper
+    def __init__(self, owner: AlarmOwner) -> None:
+        self._owner = owner
         self._earliest: dict[SetAlarm, Alarm] = {}
 
     def ring_in(self, seconds: float, now: float, set_alarm: SetAlarm) -> None:
@@ -68,5 +68,5 @@ class Alarms:
         if now + seconds < (math.inf if earliest is None else earliest.due_at):
             if earliest is not None:
                 earliest.discard()
-            alarm = self._earliest[set_alarm] = Alarm(self._sleeper, now + seconds)
+            alarm = self._earliest[set_alarm] = Alarm(self._owner, now + seconds)
             set_alarm(seconds, alarm)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any
 
 from dselect.core import dependencies
 from dselect.core.agenda import Agenda
@@ -13,8 +12,7 @@ from dselect.core.callers import Caller
 from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler, transition
-from dselect.core.selection import READY, WAITING
-from dselect.core.submission import Submission
+from dselect.core.selection import ENDED, READY
 
 # Their records take about 2 GB. A program that gets here makes tasks faster than they can ever run.
 MAX_UNFINISHED_TASKS = 1 << 20
@@ -26,7 +24,7 @@ def try_place(scheduler: Scheduler, agenda: Agenda, record: Record, runs_here: b
     if scheduler.phase is not OPEN:
         scheduler.check_open()
     placer, rounds = scheduler.placer, scheduler.rounds
-    if placer.ready.lane_of or placer.callers.offers:
+    if placer.ready.lane_of or placer.callers.uncollected:
         rounds.run_for(agenda, record)
     else:
         placer.offer(agenda, record, record.eligible)
@@ -42,8 +40,8 @@ def try_place(scheduler: Scheduler, agenda: Agenda, record: Record, runs_here: b
 
 
 @transition
-def enqueue(scheduler: Scheduler, agenda: Agenda, record: Record, inputs: list[Submission[Any]]) -> None:
-    """Accept a task, to be placed when `inputs` have ended. Without any, it has been prepared."""
+def enqueue(scheduler: Scheduler, agenda: Agenda, record: Record) -> None:
+    """Accept a task, to be placed when it is ready."""
     scheduler.check_open()
     if len(scheduler.open) >= MAX_UNFINISHED_TASKS:
         raise RuntimeError(
@@ -53,16 +51,15 @@ def enqueue(scheduler: Scheduler, agenda: Agenda, record: Record, inputs: list[S
     record.is_enqueued = True
     record.can_wait |= scheduler.plans_nested_work
     scheduler.admit(record.submission)
-    if inputs:
-        record.state, record.awaited = WAITING, dict.fromkeys(inputs)
-        for each in record.awaited:
-            if not each._add_dependent(record):
-                agenda.append(partial(dependencies.pass_on, each, [record], scheduler))
     if (graph := scheduler.placer.graph) is not None:
         graph._note(record)
-    if not inputs:
+    if record.awaited is None:
         scheduler.queue_up(agenda, record)
-    elif graph is not None:
+        return
+    for each in record.awaited:
+        if not each._add_dependent(record):
+            agenda.append(partial(dependencies.pass_on, each, [record], scheduler))
+    if graph is not None:
         scheduler.rounds.run(agenda, passes_refused=False)
 
 
@@ -87,9 +84,9 @@ def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller
         scheduler.rounds.run(agenda, passes_refused=False)
     if caller.error is not None:
         raise caller.error
-    if record in callers.offers:
+    if record in callers.uncollected:
         if not record.is_launcher:  # Callers may wake in any order, but their tasks start in this one.
-            for earlier in callers.offers_up_to(record):
+            for earlier in callers.uncollected_up_to(record):
                 scheduler.accept(agenda, earlier)
         elif not caller.is_coroutine or caller.thread != threading.get_ident():
             scheduler.accept(agenda, record)
@@ -107,12 +104,14 @@ def time_out(scheduler: Scheduler, agenda: Agenda, record: Record, error: Except
 def leave(scheduler: Scheduler, agenda: Agenda, record: Record) -> None:
     """A caller has been interrupted, cancelled or turned away, and will never see its submission."""
     placer = scheduler.placer
-    if record not in placer.callers.of:
+    if record in placer.callers.of:
+        placer.turn_away(record, CancelledError())
+        placer.restore(threading.get_ident())
+        scheduler.rounds.run(agenda, passes_refused=False)
+    elif record.state is not ENDED and not record.submission._ticket:
+        record.drop()
+    else:
         scheduler.cancel_now(agenda, record)
-        return
-    placer.turn_away(record, CancelledError())
-    placer.restore(threading.get_ident())
-    scheduler.rounds.run(agenda, passes_refused=False)
 
 
 @transition

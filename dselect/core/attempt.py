@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
 from numbers import Real
@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from dselect.core.agenda import Agenda
 from dselect.core.context import Scope, local
-from dselect.core.failures import log
-from dselect.core.interrupts import exposed
+from dselect.core.failures import drop_locals, log
+from dselect.core.interrupts import exposed, shielded
 from dselect.core.job import Job
 from dselect.core.launchers import explain_mistake
 from dselect.core.record import Record
@@ -30,6 +30,13 @@ class AttemptOwner(Protocol):
         self, attempt: Attempt, result: Any, error: BaseException | None, seconds: float, is_cancelled: bool
     ) -> bool: ...
 
+    def settle_now(
+        self, agenda: Agenda, attempt: Attempt, result: Any, error: BaseException | None, seconds: float,
+        is_cancelled: bool,
+    ) -> bool: ...  # fmt: skip
+
+    def locked(self, function: Callable[..., bool], *args: Any) -> bool: ...
+
     def withdraw(self, attempt: Attempt) -> bool: ...
 
     def refuse(self, attempt: Attempt, reason: str) -> bool: ...
@@ -37,7 +44,7 @@ class AttemptOwner(Protocol):
 
 class Attempt(Job):
     __slots__ = (
-        "_interrupt", "_owner", "_ran_on", "candidate", "has_arrays", "inline", "is_abandoned",
+        "_inline", "_interrupt", "_owner", "_ran_on", "candidate", "has_arrays", "is_abandoned",
         "is_bringing", "is_claimed", "record",
     )  # fmt: skip
 
@@ -54,9 +61,10 @@ class Attempt(Job):
         self.is_bringing = not self.has_arrays
         """Whether a thread is asking for them now. Until it has, the task cannot go elsewhere."""
         self._interrupt: BaseException | None = None
-        self.inline: tuple[int, Agenda] | None = None
+        self._inline: tuple[int, Agenda] | None = None
         """The thread that is inside the back end's `submit` with it, and that one's agenda."""
         self._ran_on = 0
+        """The thread that has called `run`, and so is one of the resource's workers."""
         self.bind(record)
 
     def bind(self, record: Record) -> None:
@@ -94,11 +102,11 @@ class Attempt(Job):
         if not self.has_arrays and not self._bring():
             return
         # If the back end ends it on the spot, what follows joins this agenda instead of deepening the stack.
-        self.inline = threading.get_ident(), agenda
+        self._inline = threading.get_ident(), agenda
         try:
             next(self._submit())
         finally:
-            self.inline = None
+            self._inline = None
 
     def launch(self) -> None:
         """Call a launcher on its caller's thread. Whatever happens, the job will end."""
@@ -154,42 +162,27 @@ class Attempt(Job):
         return self._owner.claim(self)
 
     def run(self) -> Any:
-        candidate = self.candidate
-        if not self.is_claimed and not self.claim():
+        if self.ended or not (self.is_claimed or self.claim()):
             return None
-        outer = local.scope, local.parent, local.serving
-        self.started_at = candidate.read_clock()
+        candidate, outer = self.candidate, local.serving
+        if self.is_launcher or not candidate.can_take_back or (outer and outer[0] is candidate.target):
+            return self._call()
         try:
-            local.scope, local.parent = self, self.record.submission
-            if self.is_launcher:
-                return self.implementation(self.resource, *self.args, **self.kwargs)
-            if candidate.can_take_back and (
-                local.serving is None or local.serving[0] is not candidate.target
-            ):
-                local.serving, self._ran_on = (candidate.target, None), threading.get_ident()
-            return self.context.run(
-                self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
-            )
-        except (KeyboardInterrupt, SystemExit) as interrupt:
-            self._interrupt = interrupt if self.is_launcher else None
-            raise
-        except Exception as error:
-            if self.is_launcher:
-                explain_mistake(self.implementation, self.resource, error)
-            raise
+            local.serving, self._ran_on = (candidate.target, None), threading.get_ident()
+            return self._call()
         finally:
-            local.scope, local.parent, local.serving = outer
+            local.serving = outer
 
     def execute(self, turn: AbstractContextManager[Any] | None = None) -> None:
         outer, local.serving = local.serving, (self.candidate.target, turn)
         try:
             with turn or threading.Lock():
-                if not self.is_claimed and not self._owner.claim(self):
+                if self.ended or not (self.is_claimed or self._owner.claim(self)):
                     return
                 if not self.has_arrays and self.arrays is not None:
                     self.arrays.bring_now(self.candidate.memory, self.target)
                     self.args, self.kwargs = self.arrays.args, self.arrays.kwargs
-                result = exposed(self.run)
+                result = exposed(self._call)
         except BaseException as error:
             self.fail(error)
         else:
@@ -218,22 +211,25 @@ class Attempt(Job):
                 result = arrays.keep(result, self.candidate.name)
             except Exception as error:
                 return self.fail(error)
-        return self._settle(result, None, seconds)
+        if not self._settle(result, None, seconds):
+            self._ended_twice()
+        return None
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, BaseException):
             error = TypeError(f"{self._backend_name} failed a job with {error!r}: give an exception")
-        self._settle(None, error, self.candidate.read_clock() - self.started_at)
+        if not self._settle(None, error, self.candidate.read_clock() - self.started_at):
+            self._ended_twice()
 
     def cancel(self) -> bool:
-        return self._owner.settle(self, None, CancelledError(), 0.0, True)
+        return self._settle(None, CancelledError(), 0.0, is_cancelled=True)
 
     def withdraw(self) -> bool:
         return self._owner.withdraw(self)
 
     def abandon(self, error: BaseException) -> bool:
         self.is_abandoned |= not self.ended
-        return self._owner.settle(self, None, error, 0.0, False)
+        return self._settle(None, error, 0.0)
 
     def refuse(self, reason: str) -> None:
         if not self._owner.refuse(self, reason):
@@ -243,13 +239,47 @@ class Attempt(Job):
         free_at = self.started_at if self.ended else self.record.free_at
         return self.candidate.read_clock() - max(self.started_at, free_at)
 
-    def _settle(self, result: Any, error: BaseException | None, seconds: float) -> None:
-        outer = local.serving
-        if self._ran_on and self._ran_on == threading.get_ident():
-            local.serving = self.candidate.target, None  # Done-callbacks hold up this worker too.
+    # Running and ending.
+
+    def _call(self) -> Any:
+        outer = local.scope, local.parent
+        self.started_at = self.candidate.read_clock()
         try:
-            if not self._owner.settle(self, result, error, seconds, False):
-                self._ended_twice()
+            local.scope, local.parent = self, self.record.submission
+            if self.is_launcher:
+                return self._call_launcher()
+            return self.context.run(
+                self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
+            )
+        finally:
+            local.scope, local.parent = outer
+
+    def _call_launcher(self) -> Any:
+        try:
+            return self.implementation(self.resource, *self.args, **self.kwargs)
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._interrupt = interrupt
+            raise
+        except Exception as error:
+            explain_mistake(self.implementation, self.resource, error)
+            raise
+
+    def _settle(
+        self, result: Any, error: BaseException | None, seconds: float, is_cancelled: bool = False
+    ) -> bool:
+        if error is not None and isinstance(error, Exception):
+            drop_locals(error)
+        owner, inline, thread = self._owner, self._inline, threading.get_ident()
+        if inline is not None and inline[0] == thread:
+            return shielded(
+                owner.locked, owner.settle_now, inline[1], self, result, error, seconds, is_cancelled
+            )
+        if self._ran_on != thread:
+            return owner.settle(self, result, error, seconds, is_cancelled)
+        outer = local.serving
+        try:
+            local.serving = self.candidate.target, None  # Done-callbacks hold up this worker too.
+            return owner.settle(self, result, error, seconds, is_cancelled)
         finally:
             local.serving = outer
 

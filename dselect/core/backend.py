@@ -124,6 +124,10 @@ class BackendBase(ABC):
         """Release threads. A policy closes only the back ends that it made."""
 
 
+def overrides(backend: BackendBase, hook: str) -> bool:
+    return getattr(getattr(backend, hook), "__func__", None) is not getattr(BackendBase, hook)
+
+
 custom_backends: weakref.WeakValueDictionary[int, BackendBase] = weakref.WeakValueDictionary()
 """Those that have been given to a policy, by `id`, so that `Task.run` can find them."""
 

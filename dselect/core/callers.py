@@ -11,7 +11,7 @@ from dselect.core.record import Record
 from dselect.core.wakeups import Wakeup
 
 # A coroutine that has not come for its place within this time is passed over: its loop is paused or blocked.
-OFFER_SECONDS = 0.1
+COLLECT_SECONDS = 0.1
 
 
 class Caller:
@@ -26,11 +26,11 @@ class Caller:
 
 
 class Callers:
-    """The caller of these methods holds the policy's lock."""
+    """Used under the policy's lock."""
 
     def __init__(self) -> None:
         self.of: dict[Record, Caller] = {}
-        self.offers: dict[Record, float] = {}
+        self.uncollected: dict[Record, float] = {}
         """When each task was placed that starts only once its caller has come for it, in that order."""
         self.away: dict[int, list[Record]] = {}
         """The threads whose coroutines cannot run, with those of their tasks that have been set aside."""
@@ -43,20 +43,20 @@ class Callers:
     def remove(self, record: Record) -> Caller | None:
         caller = self.of.pop(record, None)
         if caller is not None:
-            self.offers.pop(record, None)
+            self.uncollected.pop(record, None)
             self.on_thread[caller.thread] -= 1
             if not self.on_thread[caller.thread]:
                 del self.on_thread[caller.thread]
                 self.away.pop(caller.thread, None)
         return caller
 
-    def offers_to(self, thread: int) -> list[Record]:
-        return [record for record in self.offers if self.of[record].thread == thread]
+    def uncollected_by(self, thread: int) -> list[Record]:
+        return [record for record in self.uncollected if self.of[record].thread == thread]
 
-    def offers_up_to(self, record: Record) -> list[Record]:
-        """It, after the `Task`s offered before it whose callers are sure to come for them."""
+    def uncollected_up_to(self, record: Record) -> list[Record]:
+        """It, after the `Task`s placed before it whose callers are sure to come for them."""
         thread, earlier = self.of[record].thread, []
-        for each in takewhile(lambda each: each is not record, self.offers):
+        for each in takewhile(lambda each: each is not record, self.uncollected):
             caller = self.of[each]
             is_coming = not caller.is_coroutine or (
                 caller.thread == thread and not caller.wakeup.is_abandoned()
@@ -66,11 +66,12 @@ class Callers:
         return [*earlier, record]
 
     def late_threads(self) -> set[int]:
-        offered_by = time.monotonic() - OFFER_SECONDS
-        late = [self.of[record] for record, offered_at in self.offers.items() if offered_at < offered_by]
+        long_ago = time.monotonic() - COLLECT_SECONDS
+        late = [self.of[record] for record, placed_at in self.uncollected.items() if placed_at < long_ago]
         return {caller.thread for caller in late if caller.is_coroutine}
 
     def hold_up_others(self, waiting: int) -> bool:
-        """Whether a coroutine has an offer while, of the `waiting` tasks, some are not its thread's."""
-        offered = Counter([self.of[record].thread for record in self.offers if self.of[record].is_coroutine])
-        return any(self.on_thread[thread] - count < waiting for thread, count in offered.items())
+        """Whether a coroutine has a place, while some of the `waiting` tasks are not its thread's."""
+        callers = [self.of[record] for record in self.uncollected]
+        placed = Counter([caller.thread for caller in callers if caller.is_coroutine])
+        return any(self.on_thread[thread] - count < waiting for thread, count in placed.items())

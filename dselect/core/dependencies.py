@@ -9,22 +9,36 @@ from typing import Any, NamedTuple
 from dselect.core.agenda import Agenda
 from dselect.core.failures import add_note
 from dselect.core.record import Owner, Record
+from dselect.core.selection import WAITING
 from dselect.core.submission import Submission
-from dselect.core.task import Task
 
 NAMES_IN_EXPLANATION = 8
 
 
-def inputs_of(task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Submission[Any]]:
-    """Those among the arguments, and those that the task comes after."""
-    values = (*args, *kwargs.values()) if kwargs else args
-    if not values or Submission not in map(type, values):
-        return task.call_options.after
-    return [*[value for value in values if type(value) is Submission], *task.call_options.after]
+def await_inputs(record: Record) -> bool:
+    """Note a task's inputs. False if all have succeeded, and their results are now its arguments."""
+    inputs: Sequence[Submission[Any]] = record.task.call_options.after
+    values = (*record.args, *record.kwargs.values()) if record.kwargs else record.args
+    if values and Submission in map(type, values):
+        inputs = [*[value for value in values if type(value) is Submission], *inputs]
+    if not inputs:
+        return False
+    record.waited_for = tuple([each._order for each in inputs])
+    record.submission._history.append(WaitedFor([each._name for each in inputs]))
+    if awaited := {each: None for each in inputs if not has_succeeded(each)}:
+        record.state, record.awaited = WAITING, awaited
+        return True
+    take_results(record)
+    return False
 
 
 def has_succeeded(submission: Submission[Any]) -> bool:
     return submission.done() and not submission.cancelled() and submission._exception is None
+
+
+def has_failed(submission: Submission[Any]) -> bool:
+    """Or been cancelled."""
+    return submission.done() and not has_succeeded(submission)
 
 
 def take_results(record: Record) -> None:

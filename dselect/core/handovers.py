@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import cast
 
 from dselect.core.agenda import Agenda
 from dselect.core.attempt import Attempt, AttemptOwner
 from dselect.core.record import Record
-from dselect.core.selection import PLACED, RUNNING, Candidate
+from dselect.core.selection import RUNNING, Candidate
 
 # How many held tasks have their arrays on the way, beyond those that the back end has.
 PREFETCHED_TASKS = 3
@@ -20,7 +19,8 @@ class Handovers:
     def __init__(self, owner: AttemptOwner) -> None:
         self._owner = owner
         self.attempts: dict[Record, Attempt] = {}
-        self.unstarted: set[Record] = set()
+        self.unstarted: dict[Record, Candidate] = {}
+        """The placed tasks that can still be taken back."""
         self.to_fill: dict[Candidate, None] = {}
         """The resources that may have both room and a held task."""
         self._prefetched: set[Record] = set()
@@ -32,7 +32,7 @@ class Handovers:
             return
         if candidate.can_take_back or record.arrays is not None:
             candidate.unstarted.add(record.make_entry())
-            self.unstarted.add(record)
+            self.unstarted[record] = candidate
         if candidate.handover_limit is None or (
             candidate.backend.holds_only_enqueued and not record.is_enqueued
         ):
@@ -72,7 +72,7 @@ class Handovers:
                 attempt.bind(urgent)
                 self.attempts[other.record], self.attempts[urgent] = other, attempt
         attempt.is_claimed = True
-        self._start(attempt.record, attempt.candidate)
+        self._start(attempt.record)
         return True
 
     def can_take_back(self, record: Record) -> bool:
@@ -87,13 +87,13 @@ class Handovers:
             self._end(earlier, is_abandoned=True)
         attempt = self._attempt(record, candidate)
         attempt.is_claimed = True
-        self._start(record, candidate)
+        self._start(record)
         return attempt
 
     def remove(self, record: Record, *, is_abandoned: bool) -> None:
         """The placement is over. If it `is_abandoned`, the back end may still hold the job, and end it."""
-        if record.state is PLACED:
-            self._unlist(record, cast(Candidate, record.candidate))
+        if record in self.unstarted:
+            self._unlist(record)
         if (attempt := self.attempts.pop(record, None)) is not None:
             self._end(attempt, is_abandoned)
         if record.arrays is not None:
@@ -114,19 +114,16 @@ class Handovers:
     def _commit(self, attempt: Attempt) -> None:
         """A back end that does not say when it starts a job may start it at any time."""
         attempt.is_claimed = not attempt.candidate.can_take_back
-        self._start(attempt.record, attempt.candidate)
+        self._start(attempt.record)
 
-    def _start(self, record: Record, candidate: Candidate) -> None:
-        if record.state is PLACED:
-            self._unlist(record, candidate)
-            record.state = RUNNING
-            record.submission._started = True
-
-    def _unlist(self, record: Record, candidate: Candidate) -> None:
+    def _start(self, record: Record) -> None:
+        record.state = RUNNING
         if record in self.unstarted:
-            self.unstarted.remove(record)
-            candidate.unstarted.remove(record.entry)
-            del record.entry
+            self._unlist(record)
+
+    def _unlist(self, record: Record) -> None:
+        self.unstarted.pop(record).unstarted.remove(record.entry)
+        del record.entry
 
     def _end(self, attempt: Attempt, is_abandoned: bool) -> None:
         candidate = attempt.candidate

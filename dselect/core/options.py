@@ -49,9 +49,11 @@ def as_work(value: Any) -> Work | None:
 def _checked_priority(priority: Any) -> float:
     if not isinstance(priority, _NUMBER):
         raise TypeError(f"priority must be a number, not {priority!r}: a higher one goes first")
+    if isinstance(priority, int):
+        return priority
     if math.isnan(priority):
         raise ValueError("priority must not be NaN, which has no place in an order")
-    return priority if isinstance(priority, int) else float(priority)
+    return float(priority)
 
 
 def _checked_after(after: Any) -> tuple[Submission[Any], ...]:

@@ -86,7 +86,7 @@ class Placer:
         """Undo a placement that has not started."""
         self._handovers.remove(record, is_abandoned=True)
         self._ledger.undo(record)
-        self.callers.offers.pop(record, None)
+        self.callers.uncollected.pop(record, None)
         submission = record.submission
         submission.resource = submission.resource_name = submission.variant = None
 
@@ -141,17 +141,17 @@ class Placer:
         ]
         if not offered:
             return
-        earlier = _choice_of(record)
+        earlier = record.choice
         could_wait, record.can_wait = record.can_wait, True
         try:
             chosen = self._select(record, offered)
-            later = _choice_of(record)
+            later = record.choice
         finally:
             record.can_wait = could_wait
-            record.memo, record.predicted_seconds, record.explanation, record.variant = earlier
+            record.choice = earlier
         if chosen is not None and chosen is not here:
             self.take_back(record)
-            record.memo, record.predicted_seconds, record.explanation, record.variant = later
+            record.choice = later
             record.submission._history.append([f"it moved from {here.name!r} before it had started"])
             self._place(agenda, record, chosen, awake)
 
@@ -194,7 +194,7 @@ class Placer:
         if (caller := self.callers.of.get(record)) is not None:
             # The caller hands its task over itself. A coroutine may be cancelled before it wakes, and this
             # thread may be a worker, inside the very back end that would get the job.
-            self.callers.offers[record] = time.monotonic()
+            self.callers.uncollected[record] = time.monotonic()
             caller.wakeup.send()
         else:
             self._accept(agenda, record)
@@ -211,9 +211,9 @@ class Placer:
             caller.wakeup.send()
 
     def pass_over(self, thread: int) -> None:
-        """Give what was offered to this thread's coroutines to others, until one of them runs again."""
+        """Give the places of this thread's coroutines to others, until one of them runs again."""
         set_aside = self.callers.away.setdefault(thread, [])
-        for record in self.callers.offers_to(thread):
+        for record in self.callers.uncollected_by(thread):
             self.take_back(record)
             record.forget_choice()
             record.submission._history.clear()
@@ -225,7 +225,3 @@ class Placer:
             if record.state is READY and record in self.callers.of:
                 self.add(record)
         return bool(set_aside)
-
-
-def _choice_of(record: Record) -> tuple[object, float | None, Callable[[], str] | None, str | None]:
-    return record.memo, record.predicted_seconds, record.explanation, record.variant

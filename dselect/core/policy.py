@@ -18,6 +18,7 @@ from dselect.core.lifecycle import Phase
 from dselect.core.lookahead import results_in_order
 from dselect.core.resources import Capacity, ResourceOptions, Resources, ResourceSet, ResourceStats
 from dselect.core.scheduler import Scheduler
+from dselect.core.screening import Screen
 from dselect.core.selection import Candidate, Outcome, Report, Request
 from dselect.core.staging import MoveReport
 from dselect.core.submission import Submission
@@ -127,8 +128,9 @@ class PolicyBase(ABC):
 
     def preview(self, look: Callable[[Request], R], task: Runnable, /, *args: Any, **kwargs: Any) -> R:
         """Call `look` under the lock with the request that this call would make, and place nothing."""
-        record, inputs = self.__admission.record(task, args, kwargs)
-        if inputs:
+        record = self.__admission.record(task, args, kwargs)
+        if record.awaited:
+            record.drop()
             raise ValueError(f"task {record.name!r} cannot be previewed until its inputs have succeeded")
 
         def show() -> R:
@@ -152,7 +154,7 @@ class PolicyBase(ABC):
             try:
                 self.candidates = scheduler.rounds.candidates = made.candidates
                 self.initialize_impl()
-                made.exclude(self.exclude_impl)
+                scheduler.screen = Screen(made.candidates, self.exclude_impl)
             except BaseException:
                 del scheduler.resources
                 made.release()
@@ -179,7 +181,7 @@ class PolicyBase(ABC):
                 f"enqueue takes a Task, not {task!r}: wrap a function with dselect.task(function), or give a "
                 "launcher to submit, since it needs its caller's thread"
             )
-        return self.__admission.enqueue(*self.__admission.record(task, args, kwargs))
+        return self.__admission.enqueue(self.__admission.record(task, args, kwargs))
 
     @overload
     def try_submit(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R] | None: ...
@@ -187,7 +189,7 @@ class PolicyBase(ABC):
     def try_submit(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any] | None: ...
     def try_submit(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any] | None:
         """Make one attempt, and never wait for a resource. `None` means that the task has not run."""
-        return self.__admission.try_submit(*self.__admission.record(task, args, kwargs))
+        return self.__admission.try_submit(self.__admission.record(task, args, kwargs))
 
     @overload
     def submit(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> Submission[R]: ...
@@ -195,7 +197,7 @@ class PolicyBase(ABC):
     def submit(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any]: ...
     def submit(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """Wait until a resource takes the task, first come, first served."""
-        return self.__admission.submit(*self.__admission.record(task, args, kwargs))
+        return self.__admission.submit(self.__admission.record(task, args, kwargs))
 
     @overload
     def submit_and_wait(self, task: Task[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -204,7 +206,9 @@ class PolicyBase(ABC):
     def submit_and_wait(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:
         """Run the task, and return its result or raise its exception."""
         if isinstance(task, Task) and task.runs_on_caller and type(self).submit is PolicyBase.submit:
-            return self.__admission.submit(*self.__admission.record(task, args, kwargs), True).result()
+            return self.__admission.submit(
+                self.__admission.record(task, args, kwargs), runs_here=True
+            ).result()
         return self.submit(task, *args, **kwargs).result()
 
     @overload
@@ -213,7 +217,7 @@ class PolicyBase(ABC):
     async def submit_async(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Submission[Any]: ...
     async def submit_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Submission[Any]:
         """`submit` for asyncio and Trio. It neither blocks the event loop nor holds a thread."""
-        submission = await self.__admission.submit_async(*self.__admission.record(task, args, kwargs))
+        submission = await self.__admission.submit_async(self.__admission.record(task, args, kwargs))
         try:
             await loop_wakeup().sleep(0)  # A loop of calls that never wait must still let others run.
         except BaseException:
@@ -227,7 +231,7 @@ class PolicyBase(ABC):
     async def submit_and_wait_async(self, task: Launcher, /, *args: Any, **kwargs: Any) -> Any: ...
     async def submit_and_wait_async(self, task: Runnable, /, *args: Any, **kwargs: Any) -> Any:
         """`submit_and_wait` for asyncio and Trio. Cancelling it cancels the task, unless that has started."""
-        submission = await self.__admission.submit_async(*self.__admission.record(task, args, kwargs))
+        submission = await self.__admission.submit_async(self.__admission.record(task, args, kwargs))
         try:
             await submission._wait_async()
         except BaseException:

@@ -13,7 +13,8 @@ from dselect.core.agenda import Agenda
 from dselect.core.context import local
 from dselect.core.options import Work, as_work
 from dselect.core.resources import ResourceSet
-from dselect.core.selection import ENDED, READY, UNKNOWN_KEY, WAITING, Candidate, Request
+from dselect.core.screening import Screen
+from dselect.core.selection import ENDED, READY, RUNNING, UNKNOWN_KEY, WAITING, Candidate, Request
 from dselect.core.sorted_set import Entry
 from dselect.core.submission import Submission
 from dselect.core.task import Task
@@ -25,6 +26,7 @@ class Owner(Protocol):
     """What a record, or the end of one of its inputs, asks of its scheduler."""
 
     resources: ResourceSet
+    screen: Screen
 
     def cancel(self, record: Record) -> bool: ...
 
@@ -68,14 +70,14 @@ class Record(Request):
         """Where earlier attempts failed."""
         self.awaited: dict[Submission[Any], None] | None = None
         """The inputs that it has yet to take."""
-        self.candidate = self.arrays = self._key = None
+        self.candidate = self.arrays = None
         self.memo = self.predicted_seconds = self.explanation = self.variant = None
         self.is_launcher = not isinstance(task, Task)
         if not self.is_launcher:
-            self.priority, _, _, self.work = task.call_options
-            name = task.name
+            options, name = task.call_options, task.name
+            self.priority, self.work, self._key = options.priority, options.work, None
         elif callable(task):
-            self.priority, self.work, name = 0, None, self.name
+            self.priority, self.work, self._key, name = 0, None, UNKNOWN_KEY, self.name
         else:
             raise TypeError(f"cannot submit {task!r}: give a Task, or a function that takes the resource")
         parent = local.parent
@@ -90,22 +92,18 @@ class Record(Request):
         )
 
     def prepare(self) -> None:
-        """Run the user's functions of the arguments, so that their errors come whatever the policy."""
+        """Run a `Task`'s functions of its arguments, so that their errors come whatever the policy."""
         task, args, kwargs = self.task, self.args, self.kwargs
-        key = UNKNOWN_KEY
-        if not self.is_launcher:
-            if task.prepare_call is not None:
-                args, kwargs, self.work, key = task.prepare_call(args, kwargs)
-                self.args, self.kwargs = args, kwargs
-            else:
-                if task.work is not None:
-                    self.work = _checked_work(task, task.work(*args, **kwargs))
-                if task.key is not None:
-                    key = _checked_key(task, task.key(*args, **kwargs))
-            if staging.has_arrays(task, args, kwargs):
-                self.arrays = staging.call_arrays(task, args, kwargs, partial(self.owner.report_move, self))
-        self._key = key
-        self.owner.resources.screen(self)
+        if task.prepare_call is not None:
+            args, kwargs, self.work, self._key = task.prepare_call(args, kwargs)
+            self.args, self.kwargs = args, kwargs
+        else:
+            if task.work is not None:
+                self.work = _checked_work(task, task.work(*args, **kwargs))
+            self._key = UNKNOWN_KEY if task.key is None else _checked_key(task, task.key(*args, **kwargs))
+        if staging.has_arrays(task, args, kwargs):
+            self.arrays = staging.call_arrays(task, args, kwargs, partial(self.owner.report_move, self))
+        self.owner.screen.by_arguments(self)
 
     def make_entry(self) -> Entry[Record]:
         """By priority; then retries, which have had their wait; then by rank; then by age."""
@@ -116,8 +114,17 @@ class Record(Request):
         """End a call that was never accepted, without leaving its arguments to the garbage collector."""
         self.state, self.submission._record, self.arrays = ENDED, None, None
 
+    @property
+    def choice(self) -> tuple[Any, Any, Any, Any]:
+        """All that the policy sets as it chooses."""
+        return self.memo, self.predicted_seconds, self.explanation, self.variant
+
+    @choice.setter
+    def choice(self, choice: tuple[Any, Any, Any, Any]) -> None:
+        self.memo, self.predicted_seconds, self.explanation, self.variant = choice
+
     def forget_choice(self) -> None:
-        self.memo = self.predicted_seconds = self.explanation = self.variant = None
+        self.choice = None, None, None, None
 
     @property
     def inputs(self) -> Sequence[Request]:
@@ -130,6 +137,10 @@ class Record(Request):
         return [each for each in list(waiting or ()) if each.owner is self.owner and each.state is WAITING]
 
     # For its submission.
+
+    @property
+    def has_started(self) -> bool:
+        return self.state is RUNNING or bool(self.tried)
 
     def cancel(self) -> bool:
         return self.owner.cancel(self)

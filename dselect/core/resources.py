@@ -11,10 +11,9 @@ from numbers import Integral
 from typing import Any
 
 from dselect.core import registry, staging
-from dselect.core.backend import HOST_PROCESSOR, BackendBase, custom_backends
+from dselect.core.backend import HOST_PROCESSOR, BackendBase, custom_backends, overrides
 from dselect.core.errors import NoResourceError, warn
-from dselect.core.selection import Candidate, Report, Request
-from dselect.core.task import missing_implementation
+from dselect.core.selection import Candidate, Report
 
 Resources = Iterable[Any] | Mapping[str, Any]
 Capacity = int | Mapping[str, int] | None
@@ -78,47 +77,8 @@ class ResourceSet:
         for index, candidate in enumerate(self.candidates):
             candidate.index = index
         _number_silicon(self.candidates)
-        self._by_name: dict[Hashable, Candidate] = {c.name: c for c in self.candidates}
         backends = {id(c.backend): c.backend for c in self.candidates}.values()
-        self.backends_with_caller_state = [each for each in backends if _overrides(each, "caller_state")]
-        self.exclude(lambda candidate: None)
-
-    def exclude(self, reason_for: Callable[[Candidate], str | None]) -> None:
-        """Keep the resources that the policy will never choose out of every request."""
-        self._excluded = {c: reason for c in self.candidates if (reason := reason_for(c)) is not None}
-        self._usable = tuple(c for c in self.candidates if c not in self._excluded)
-        self._kinds = {candidate.kind for candidate in self._usable}
-        self._backends_refuse = any(_overrides(c.backend, "call_refusal") for c in self._usable)
-
-    def screen(self, request: Request, *, has_inputs: bool = True) -> None:
-        """Work out which resources can run `request`, as far as that is known, and why the others cannot."""
-        task = request.task
-        request.eligible, request.refusals = self._usable, self._excluded
-        if not self._usable:
-            self.rule_out(request, {})
-        if request.is_launcher:
-            return
-        if (on := task.call_options.on) is not None:
-            named = self._named_by(on, request)
-            self.rule_out(request, {c: "is not named in on=" for c in self._usable if c not in named})
-        if not self._kinds <= task.implementations.keys():
-            lacking = [c for c in request.eligible if c.kind not in task.implementations]
-            reasons = {c: missing_implementation(c.kind) for c in lacking}
-        else:
-            reasons = {}
-        if has_inputs and (task.accepts is not None or self._backends_refuse or request.arrays is not None):
-            reasons |= {
-                c: why for c in request.eligible if c not in reasons and (why := _refusal(request, c))
-            }
-        if reasons:
-            self.rule_out(request, reasons)
-
-    def rule_out(self, request: Request, reasons: Mapping[Candidate, str]) -> None:
-        request.refusals = refusals = {**request.refusals, **reasons}
-        request.eligible = tuple([c for c in request.eligible if c not in reasons])
-        if not request.eligible:
-            each = "; ".join(f"{c.name!r} {refusals[c]}" for c in self.candidates)
-            raise NoResourceError(f"no resource can run task {request.name!r}: {each}")
+        self.backends_with_caller_state = [each for each in backends if overrides(each, "caller_state")]
 
     def caller_states(self) -> Mapping[int, Any]:
         """By the `id` of each back end that has one."""
@@ -133,15 +93,6 @@ class ResourceSet:
             backend.close()
         for executor in self._own_executors:
             executor.shutdown()
-
-    def _named_by(self, on: tuple[Any, ...], request: Request) -> set[Candidate]:
-        names = (on,) if on in self._by_name else on  # A name may itself be a tuple.
-        if unknown := [name for name in names if name not in self._by_name]:
-            raise ValueError(
-                f"on= of task {request.name!r} names unknown resources {unknown}: "
-                f"choose from {list(self._by_name)}"
-            )
-        return {self._by_name[name] for name in names}
 
     def _candidate(self, name: str | None, resource: Any, index: int, options: ResourceOptions) -> Candidate:
         is_bare = any(b.accepts(resource) for b in self._own_backends[:-1] if not b.is_last_resort)
@@ -161,23 +112,9 @@ class ResourceSet:
             resource, name, index, concurrency, identity, index,
             target=target, backend=backend, kind=kind, capacity=options.capacity_of(name),
             memory=staging.memory_of(backend.memory_space(target), resource, name),
-            read_clock=backend.read_clock if _overrides(backend, "read_clock") else time.perf_counter,
+            read_clock=backend.read_clock if overrides(backend, "read_clock") else time.perf_counter,
             handover_limit=limit, can_take_back=backend.claims_jobs or limit is not None,
         )  # fmt: skip
-
-
-def _overrides(backend: BackendBase, hook: str) -> bool:
-    return getattr(getattr(backend, hook), "__func__", None) is not getattr(BackendBase, hook)
-
-
-def _refusal(request: Request, candidate: Candidate) -> str | None:
-    task, target, args, kwargs = request.task, candidate.target, request.args, request.kwargs
-    reason: str | None = (
-        task.refusal(candidate.kind, target, args, kwargs)
-        or candidate.backend.call_refusal(target, task, args, kwargs)
-        or (None if request.arrays is None else request.arrays.refusal(candidate.memory))
-    )
-    return reason
 
 
 def _named(resources: Resources) -> list[tuple[str | None, Any]]:

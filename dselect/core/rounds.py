@@ -9,7 +9,7 @@ from typing import cast
 from dselect.core import retries
 from dselect.core.agenda import Agenda
 from dselect.core.alarms import FIRST_GAP_SECONDS, Alarms, set_real_alarm
-from dselect.core.callers import OFFER_SECONDS
+from dselect.core.callers import COLLECT_SECONDS
 from dselect.core.failures import log
 from dselect.core.graph import Graph
 from dselect.core.handovers import Handovers
@@ -73,8 +73,8 @@ class Rounds:
                 if is_idle and self._placer.placements > self._placements_at_alarm:
                     self._gap_seconds = FIRST_GAP_SECONDS
                 self.set_alarm(self._gap_seconds)
-            elif self._callers.offers and self._callers.hold_up_others(len(self._lane_of)):
-                self.set_alarm(OFFER_SECONDS)
+            elif self._callers.uncollected and self._callers.hold_up_others(len(self._lane_of)):
+                self.set_alarm(COLLECT_SECONDS)
 
     # Time.
 
@@ -117,7 +117,7 @@ class Rounds:
         is_queued = newcomer in self._lane_of
         firsts = self._queue.first(False), self._queue.first(True)
         is_behind = any(first is not None and first.priority >= newcomer.priority for first in firsts)
-        if newcomer.can_wait and (is_behind or self._callers.offers):
+        if newcomer.can_wait and (is_behind or self._callers.uncollected):
             self._offer_waiting(agenda, False, newcomer)
         if not is_queued:
             self._placer.offer(agenda, newcomer, newcomer.eligible)
@@ -126,7 +126,7 @@ class Rounds:
 
     def _offer_waiting(self, agenda: Agenda, passes_refused: bool, newcomer: Record | None = None) -> None:
         """The policy orders the tasks that it plans. Others go first if they are older or more urgent."""
-        if self._callers.offers:
+        if self._callers.uncollected:
             for thread in self._callers.late_threads():
                 self._placer.pass_over(thread)
         if passes_refused:

@@ -24,6 +24,7 @@ from dselect.core.placer import Chooser, Placer
 from dselect.core.record import Record, next_order
 from dselect.core.resources import ResourceSet
 from dselect.core.rounds import Rounds
+from dselect.core.screening import Screen
 from dselect.core.selection import ENDED, PLACED, READY, WAITING
 from dselect.core.staging import MoveReport
 from dselect.core.submission import Submission
@@ -62,6 +63,7 @@ class Scheduler:
     """It has no thread: tasks move on whichever thread submits one, ends one or rings an alarm."""
 
     resources: ResourceSet
+    screen: Screen
 
     def __init__(self, policy: Hooks, *, plans: bool) -> None:
         self.name = type(policy).__name__
@@ -240,17 +242,7 @@ class Scheduler:
 
     # To the end.
 
-    def settle(
-        self, attempt: Attempt, result: Any, error: BaseException | None, seconds: float, is_cancelled: bool
-    ) -> bool:
-        """Count the end of `attempt`, then end its task or retry it. False if it had already ended."""
-        if isinstance(error, Exception):
-            drop_locals(error)
-        if (inline := attempt.inline) is None or inline[0] != threading.get_ident():
-            return self._settle_now(attempt, result, error, seconds, is_cancelled)
-        return shielded(self.locked, self._settle, inline[1], attempt, result, error, seconds, is_cancelled)
-
-    def _settle(
+    def settle_now(
         self,
         agenda: Agenda,
         attempt: Attempt,
@@ -259,6 +251,7 @@ class Scheduler:
         seconds: float,
         is_cancelled: bool,
     ) -> bool:
+        """Count the end of `attempt`, then end its task or retry it. False if it had already ended."""
         if attempt.ended:
             return False
         record, candidate = attempt.record, attempt.candidate
@@ -279,7 +272,6 @@ class Scheduler:
                 log.info("retrying task %r, which failed on %r with %r", record.name, candidate.name, error)
                 record.tried += (candidate,)
                 record.failed_at, record.met_fault = candidate.backend.read_clock(), is_fault
-                submission._started = True
                 self._queue_again(agenda, record)
                 return True
             self._note_failure(submission, f"task {record.name!r} failed on {candidate.name!r}", error)
@@ -287,7 +279,7 @@ class Scheduler:
             self.rounds.run(agenda)
         return True
 
-    _settle_now = transition(_settle)
+    settle = transition(settle_now)
 
     @transition
     def refuse(self, agenda: Agenda, attempt: Attempt, reason: str) -> bool:
@@ -295,9 +287,9 @@ class Scheduler:
             return False
         record = attempt.record
         try:
-            self.resources.rule_out(record, {attempt.candidate: reason})
+            self.screen.rule_out(record, {attempt.candidate: reason})
         except NoResourceError as error:
-            return self._settle(agenda, attempt, None, error, 0.0, False)
+            return self.settle_now(agenda, attempt, None, error, 0.0, False)
         self.placer.take_back(record)
         self._queue_again(agenda, record)
         return True
@@ -315,10 +307,10 @@ class Scheduler:
     @transition
     def withdraw(self, agenda: Agenda, attempt: Attempt) -> bool:
         is_unclaimed = not attempt.ended and not attempt.is_claimed
-        return is_unclaimed and self._settle(agenda, attempt, None, CancelledError(), 0.0, True)
+        return is_unclaimed and self.settle_now(agenda, attempt, None, CancelledError(), 0.0, True)
 
     def cancel_now(self, agenda: Agenda, record: Record) -> bool:
-        if record.state is ENDED or record.submission._started or not record.submission._ticket:
+        if record.state is ENDED or record.has_started or not record.submission._ticket:
             return False
         if record.state is PLACED:
             self.handovers.remove(record, is_abandoned=True)

@@ -22,6 +22,9 @@ _PENDING, _FINISHED, _CANCELLED = "PENDING", "FINISHED", "CANCELLED_AND_NOTIFIED
 class Unfinished(Protocol):
     """What a submission asks of its task's record."""
 
+    @property
+    def has_started(self) -> bool: ...
+
     def cancel(self) -> bool: ...
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]: ...
@@ -58,14 +61,13 @@ class Submission(Future[T]):
     _failure: Failure | None = None
     _origin = ""
     """Which task raised its error, and where."""
-    _started = False
     _has_called_back = False
     _dependents: dict[Any, None] | None = None
     """The records that wait for it, of any policy."""
     _has_helpers = False
     """Whether a task has waited for it, and so wants to hear of each step that it takes."""
     _ticket = 0
-    """Equal for a task and all that it submits, which `drain` waits for as one."""
+    """Equal for a task and all that it submits, which `SubmissionGroup.wait` waits for as one."""
 
     def __init__(self, record: Unfinished, name: str, order: int, parent: Submission[Any] | None) -> None:
         self._reset()
@@ -93,7 +95,8 @@ class Submission(Future[T]):
         return self._state == _CANCELLED
 
     def running(self) -> bool:
-        return self._started and not self.done()
+        record = self._record
+        return record is not None and record.has_started
 
     def cancel(self) -> bool:
         """Cancel the task and its dependents, unless it has started or its back end cannot give it back."""
