@@ -171,11 +171,11 @@ def test_bfloat16_gives_what_numpy_gives(request, place, other):
 
 
 def test_a_trace_shows_each_copy_of_a_product_once(discrete, tmp_path):
-    a, b = integers(40, 24), integers(24, 24)
+    a, b, c = integers(40, 24), integers(24, 24), resident(integers(40, 24))
     with ds.FixedResourcePolicy({"card": discrete}) as policy:
-        policy.submit_and_wait(gemm, a, resident(b))  # The first call checks the kernel's answers too.
+        policy.submit_and_wait(gemm, a, resident(b), c=c, beta=1)  # That sends `c` for good.
         with ds.Trace(policy) as trace:
-            policy.submit_and_wait(gemm, a, resident(b))
+            policy.submit_and_wait(gemm, a, resident(b), c=c, beta=1)
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     moves = [each["args"] for each in events if each.get("cat") == "move"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -14,12 +13,10 @@ from dselect.attention.arguments import AttentionCall, Shape
 from dselect.attention.problem import Problem
 from dselect.attention.score import Score, record
 from dselect.core.context import note
-from dselect.data import Resident
 from dselect.fusion import NotFusable
-from dselect.fusion.views import Array, conform
-from dselect.opencl.view import DeviceView
+from dselect.fusion.views import conform
 from dselect.operations.dtypes import is_bfloat16
-from dselect.operations.operands import empty_result, for_queue, kept, on_host, own_memory
+from dselect.operations.operands import empty_result, kept, on_host, uploaded_once
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -74,16 +71,7 @@ def _readable(call: AttentionCall, queue: cl.CommandQueue) -> Iterator[Any]:
         elif isinstance(operand, np.ndarray):
             yield conform(operand, dtype)
         else:
-            yield _on_device(operand, call, queue)
-
-
-def _on_device(resident: Resident, call: AttentionCall, queue: cl.CommandQueue) -> Array | DeviceView:
-    """It is uploaded once, to stay, unless the call is so large that its heads must take turns."""
-    array, space = for_queue(queue, resident), own_memory(queue)
-    if space is None or isinstance(array, DeviceView) or space.array_refusal(array.dtype, array.nbytes):
-        return array
-    fits = call.elements * call.dtype.itemsize <= (space.capacity_bytes or math.inf)
-    return DeviceView.of(queue, resident.on(queue)) if fits else array
+            yield uploaded_once(queue, operand, call.elements * call.dtype.itemsize)
 
 
 @lru_cache(maxsize=256)

@@ -91,6 +91,15 @@ def for_queue(queue: cl.CommandQueue | None, operand: Operand) -> Array | Device
     return on_host(operand)
 
 
+def uploaded_once(queue: cl.CommandQueue, resident: Resident, call_bytes: int) -> Array | DeviceView:
+    """It is sent there to stay, unless the call is so large that it must be streamed."""
+    array, space = for_queue(queue, resident), own_memory(queue)
+    if space is None or isinstance(array, DeviceView) or space.array_refusal(array.dtype, array.nbytes):
+        return array
+    fits = call_bytes <= (space.capacity_bytes or math.inf)
+    return DeviceView.of(queue, resident.on(queue)) if fits else array
+
+
 def own_memory(queue: cl.CommandQueue) -> OpenCLSpace | None:
     """The memory of the queue's device, unless that is the host's."""
     from dselect.opencl.space import space_of  # Late, as it imports PyOpenCL.

@@ -19,7 +19,7 @@ from dselect.opencl.view import DeviceView
 from dselect.operations import threads
 from dselect.operations.dtypes import FLOAT32, is_bfloat16
 from dselect.operations.masks import Mask
-from dselect.operations.operands import Operand, for_queue
+from dselect.operations.operands import Operand, for_queue, on_host, uploaded_once
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -41,7 +41,7 @@ def products(
     sizes, dtype = call.sizes, call.dtype
     a, a_resident = _operand(call.a, dtype if prologue is None else call.a.dtype, queue)
     b, b_resident = _operand(call.b, dtype, queue)
-    c = None if call.c is None else _broadcast(_operand(call.c, dtype, queue, exactly=True)[0], sizes.shape)
+    c = None if call.c is None else _broadcast(_addend(call, call.c, queue), sizes.shape)
     is_simple = b.ndim == 2 and sizes.k and call.out_mask is call.a_mask is None
     if is_ready := is_simple and a.ndim == result.ndim == 2:  # the usual call, which lacks only that axis
         a, b, c, result = a[None], b[None], None if c is None else c[None], result[None]
@@ -59,16 +59,24 @@ def products(
 
 
 def _operand(
-    operand: Operand, dtype: np.dtype[Any], queue: cl.CommandQueue | None, exactly: bool = False
+    operand: Operand, dtype: np.dtype[Any], queue: cl.CommandQueue | None
 ) -> tuple[Strided, Resident | None]:
     """In `dtype`, except that kernels read bfloat16 as float32 themselves."""
     own = operand.dtype
-    if own is not dtype and not exactly and dtype == FLOAT32 and is_bfloat16(own):
+    if own is not dtype and dtype == FLOAT32 and is_bfloat16(own):
         dtype = own
     if isinstance(operand, np.ndarray):
         return operand if own is dtype and operand.flags.aligned else views.conform(operand, dtype), None
     owner = operand if own is dtype else operand.astype(dtype)
     return for_queue(queue, owner), owner
+
+
+def _addend(call: GemmCall, c: Operand, queue: cl.CommandQueue | None) -> Strided:
+    """Kernels read it as it lies, so a resident needs no packed form."""
+    if isinstance(c, np.ndarray):
+        return views.conform(c, call.dtype)
+    c, elements = c.astype(call.dtype), call.sizes.size + sum(each.size for each in call.operands)
+    return on_host(c) if queue is None else uploaded_once(queue, c, elements * call.dtype.itemsize)
 
 
 def _viewed(whole: Product, view: Callable[[Strided], Strided], b: Strided) -> Product:
