@@ -83,6 +83,8 @@ def test_a_task_runs_under_its_callers_grad_mode(torch, policy):
         inferring = policy.enqueue(modes)
     assert (without.result(), inferring.result()) == ((False, False), (False, True))
     assert policy.submit_and_wait(modes) == (True, False)
+    nested = on_torch(lambda device: torch.no_grad()(policy.enqueue)(modes).result())
+    assert policy.submit_and_wait(nested) == (False, False)
 
 
 def test_a_task_runs_on_the_devices_stream_behind_its_callers_and_ends_with_it(torch, monkeypatch):

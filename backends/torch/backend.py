@@ -1,6 +1,7 @@
 """Runs tasks on PyTorch's devices, each on a thread and a stream of its own."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +17,22 @@ from dselect.core.job import Job
 _DRIVER_MESSAGES = ("CUDA error", "CUDA driver error", "HIP error", "cuDNN error", "UR backend failed")
 
 
-class _Caller(NamedTuple):
+class _ThreadState(NamedTuple):
     """What PyTorch keeps for each thread, and a task takes over from the one that submitted it."""
 
     has_grad: bool
     is_inferring: bool
     streams: dict[torch.device, torch.Stream]
+    """Those that may still be writing its arguments."""
+
+    @contextmanager
+    def __call__(self, resource: torch.device) -> Iterator[None]:
+        with (
+            torch.inference_mode(self.is_inferring),
+            torch.set_grad_enabled(self.has_grad),
+            devices.made_current(self.streams.get(devices.resolved(resource))),
+        ):
+            yield
 
 
 class TorchBackend(DefaultBackend):
@@ -59,9 +70,9 @@ class TorchBackend(DefaultBackend):
         is_devices = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
         return is_drivers or is_devices or super().is_fault(error)
 
-    def caller_state(self) -> _Caller:
+    def caller_state(self) -> _ThreadState:
         streams = {device: torch.accelerator.current_stream(device) for device in self._accelerators}
-        return _Caller(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), streams)
+        return _ThreadState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), streams)
 
     def submit(self, resource: torch.device, job: Job) -> None:
         if job.is_launcher:
@@ -69,7 +80,7 @@ class TorchBackend(DefaultBackend):
             return
         key = id(resource)
         thread = self._threads.get(key) or self._threads.setdefault(key, WorkerThread("dselect-torch"))
-        thread.put(partial(_run_task, resource, job))
+        thread.put(partial(_run_task, job))
 
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -89,23 +100,17 @@ class TorchBackend(DefaultBackend):
         self._threads.clear()
 
 
-def _run_task(resource: torch.device, job: Job) -> None:
+def _run_task(job: Job) -> None:
     if not job.claim():
         return
     try:
-        caller: _Caller = job.caller_state
-        with (
-            torch.inference_mode(caller.is_inferring),
-            torch.set_grad_enabled(caller.has_grad),
-            devices.made_current(caller.streams.get(space_of(resource).resource)),  # The arguments' makers.
-        ):
-            versions = _argument_versions(job)
-            results = [job.run()]
-            if versions != _argument_versions(job):
-                raise RuntimeError(
-                    f"staged task {job.task.name!r} wrote to a tensor argument, which others share: "
-                    "write to its .clone(), or avoid the operation in place"
-                )
+        versions = _argument_versions(job)
+        results = [job.run()]
+        if versions != _argument_versions(job):
+            raise RuntimeError(
+                f"staged task {job.task.name!r} wrote to a tensor argument, which others share: "
+                "write to its .clone(), or avoid the operation in place"
+            )
     except BaseException as error:
         job.fail(error)
     else:

@@ -75,9 +75,6 @@ class Attempt(Job):
         call = record if record.arrays is None or not self.has_arrays else record.arrays
         self.args, self.kwargs = call.args, call.kwargs
         self.context = record.context.copy()
-        self.caller_state = (
-            None if record.caller_states is None else record.caller_states.get(id(self.backend))
-        )
         if record.is_launcher:
             self.implementation = task
         elif record.variant is None:
@@ -88,7 +85,7 @@ class Attempt(Job):
     def end(self) -> None:
         """Let go of the call: a back end or a traceback may keep the job for long after it ends."""
         self.ended = True
-        self.task = self.arrays = self.caller_state = None
+        self.task = self.arrays = None
         self.args, self.kwargs, self.implementation = (), {}, _do_nothing
         del self.record, self.context
 
@@ -248,9 +245,12 @@ class Attempt(Job):
             local.scope, local.parent = self, self.record.submission
             if self.is_launcher:
                 return self._call_launcher()
-            return self.context.run(
-                self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
-            )
+            call = self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
+            states = self.record.caller_states
+            if states is None or (restore := states.get(id(self.backend))) is None:
+                return self.context.run(*call)
+            with restore(self.target):
+                return self.context.run(*call)
         finally:
             local.scope, local.parent = outer
 

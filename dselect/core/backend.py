@@ -112,8 +112,8 @@ class BackendBase(ABC):
             return implementation(*args, **kwargs)
         return implementation(resource, *args, **kwargs)
 
-    def caller_state(self) -> Any:
-        """What a task needs of the thread that submits it, beyond context variables: `job.caller_state`."""
+    def caller_state(self) -> Callable[[Any], AbstractContextManager[Any]] | None:
+        """Asked on the submitting thread. `job.run` runs the task inside what this gives for its resource."""
         return None
 
     def caller_turn(self, resource: Any) -> AbstractContextManager[Any] | None:

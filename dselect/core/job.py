@@ -18,7 +18,7 @@ class Job(Scope, ABC):
     """
 
     __slots__ = (
-        "args", "caller_state", "context", "ended", "implementation", "is_launcher", "kwargs", "started_at",
+        "args", "context", "ended", "implementation", "is_launcher", "kwargs", "started_at",
         "task",
     )  # fmt: skip
 
@@ -30,8 +30,6 @@ class Job(Scope, ABC):
     kwargs: dict[str, Any]
     context: Context
     """A copy of the caller's context variables."""
-    caller_state: Any
-    """What the back end's `caller_state` gave on the submitting thread."""
     started_at: float
     ended: bool
 
