@@ -1,5 +1,7 @@
 """A prologue, the product and a reduction in one pass of the CPU kernel."""
 
+import math
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import dselect as ds
 from dselect.gemm import gemm, resident
+from dselect.gemm.arch import cpu
 from dselect.gemm.device import rowwise
 from dselect.opencl import compiler
 
@@ -36,6 +39,7 @@ def functions(k, n):
 def test_any_shape_and_stride_takes_one_pass_and_matches_numpy(
     queue, monkeypatch, rows, n, k, layout, options
 ):
+    monkeypatch.setattr(cpu, "LAUNCH_BYTES", math.inf)  # Or a small cache would call for separate passes.
     monkeypatch.setattr(rowwise, "run", None)
     a, b = LAYOUTS[layout](sample((*rows, k))), LAYOUTS[layout](sample((k, n), seed=1))
     arguments = functions(k, n)
