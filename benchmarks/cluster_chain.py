@@ -5,6 +5,7 @@ The workers are real processes on loopback. The scheduler is in the client's pro
 
 import argparse
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -91,7 +92,7 @@ def main() -> None:
                     note=", ".join(f"{name} {each * 1000:.0f} ms" for name, each in seconds.items()),
                 ),
             ]
-    print_figures(figures)
+    sys.exit(not print_figures(figures))
 
 
 if __name__ == "__main__":

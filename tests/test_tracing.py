@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import dselect as ds
 from dselect.testing import SimulatedDevice, SimulatedMemory, Simulator
 from dselect.tracing.bars import place_runs
-from dselect.tracing.records import Record
+from dselect.tracing.records import TaskRecord
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data \\ '\u2028"
 
@@ -157,7 +157,7 @@ def test_an_empty_trace_can_be_saved(tmp_path):
 @given(st.lists(st.tuples(*[st.floats(0, 10)] * 3), max_size=20), st.integers(1, 3))
 def test_bars_keep_their_length_follow_their_submission_and_never_overlap(times, concurrency):
     records = [
-        Record(0, 0, str(number), (), submitted, submitted + seconds + delay, seconds, None, 0.0, None)
+        TaskRecord(0, 0, str(number), (), submitted, submitted + seconds + delay, seconds, None, 0.0, None)
         for number, (submitted, seconds, delay) in enumerate(times)
     ]
     bars = place_runs(

@@ -31,8 +31,8 @@ _log = logging.getLogger("dselect.dask")
 
 
 @dataclass(eq=False)
-class _Session:
-    """One life of a worker."""
+class _Lifetime:
+    """A worker process, from when it was found until it is lost."""
 
     worker: WorkerInfo
     heard_from_at: float = field(default_factory=time.monotonic)
@@ -44,7 +44,7 @@ class Connection:
 
     def __init__(self, client: distributed.Client, worker: WorkerInfo, addresses: Iterable[str]) -> None:
         self.client = client
-        self._session = _Session(worker)
+        self._lifetime = _Lifetime(worker)
         self._generation = client.generation  # It counts `client.restart()`.
         self._other_addresses = set(addresses) - {worker.address}
         self._reconnecting = threading.Lock()
@@ -52,45 +52,45 @@ class Connection:
 
     @property
     def worker(self) -> WorkerInfo:
-        return self._session.worker
+        return self._lifetime.worker
 
     def serve(self, device: DeviceInfo, call: Pickled, arrays: list[distributed.Future]) -> Reply:
         """Run a call there. Its own errors come back in the reply, so whatever is raised is the cluster's."""
-        session = self._live_session()
-        with self._faults(session):
+        lifetime = self._current_lifetime()
+        with self._faults(lifetime):
             future = self.client.submit(
                 dask_worker.serve,
-                Destination(session.worker.id, device.name, self.client.id),
+                Destination(lifetime.worker.id, device.name, self.client.id),
                 call if call.nbytes <= MAX_INLINE_BYTES else self.scatter(call),
                 *arrays,
-                workers=[session.worker.address],
+                workers=[lifetime.worker.address],
                 pure=False,
                 # An OpenCL task gives its thread back at once, so it may go ahead of those for the CPU.
                 priority=int(device.kind == "opencl"),
             )
             try:
-                reply: Reply | None = self._wait(session, future.result)
+                reply: Reply | None = self._wait(lifetime, future.result)
             except BaseException:
                 future.release()
                 raise
         self._drop_soon([future, *arrays])
         if reply is None:
-            raise self._lose(session, "was restarted")
+            raise self._lose(lifetime, "was restarted")
         return reply
 
     def scatter(self, pickled: Pickled) -> distributed.Future:
-        session = self._live_session()
-        there = [session.worker.address]
-        with self._faults(session):
-            return self._wait(session, lambda: self.client.scatter([pickled], workers=there, hash=False))[0]
+        lifetime = self._current_lifetime()
+        there = [lifetime.worker.address]
+        with self._faults(lifetime):
+            return self._wait(lifetime, lambda: self.client.scatter([pickled], workers=there, hash=False))[0]
 
     def replicate(self, future: distributed.Future) -> None:
         """Have the worker copy it straight from one that has it."""
-        session = self._live_session()
-        self._wait(session, lambda: self.client.replicate([future], workers=[session.worker.address]))
+        lifetime = self._current_lifetime()
+        self._wait(lifetime, lambda: self.client.replicate([future], workers=[lifetime.worker.address]))
 
     def result_of(self, future: distributed.Future) -> Any:
-        return self._wait(self._live_session(), future.result)
+        return self._wait(self._current_lifetime(), future.result)
 
     def _drop_soon(self, futures: list[distributed.Future]) -> None:
         loop = self.client.loop.asyncio_loop
@@ -104,44 +104,44 @@ class Connection:
             loop.call_soon_threadsafe(add)
 
     @contextmanager
-    def _faults(self, session: _Session) -> Iterator[None]:
+    def _faults(self, lifetime: _Lifetime) -> Iterator[None]:
         try:
             yield
         except DeviceError:
             raise
         except Exception as error:
-            raise self._lose(session, f"failed ({type(error).__name__}: {error})") from error
+            raise self._lose(lifetime, f"failed ({type(error).__name__}: {error})") from error
 
-    def _wait(self, session: _Session, start: Callable[[], Awaitable[Any]]) -> Any:
+    def _wait(self, lifetime: _Lifetime, start: Callable[[], Awaitable[Any]]) -> Any:
         """Make a blocking call of Dask's on its event loop, where it can be given up."""
 
         async def call() -> Any:
             return await start()
 
-        self._check_client(session)
+        self._check_client(lifetime)
         pending = asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)
         try:
             while not (pending.cancelled() or concurrent.futures.wait([pending], POLL_SECONDS).done):
-                if self._has_left(session):
-                    raise self._lose(session, "has left the cluster")
-            session.heard_from_at = time.monotonic()
+                if self._has_left(lifetime):
+                    raise self._lose(lifetime, "has left the cluster")
+            lifetime.heard_from_at = time.monotonic()
             return pending.result()
         except (concurrent.futures.CancelledError, asyncio.CancelledError) as error:
-            raise self._lose(session, f"lost the task or its data ({error})") from None
+            raise self._lose(lifetime, f"lost the task or its data ({error})") from None
         finally:
             pending.cancel()
 
-    def _live_session(self) -> _Session:
+    def _current_lifetime(self) -> _Lifetime:
         """A worker that was restarted while it had nothing to do must not cost the next task its run."""
         with self._reconnecting:
-            session, generation = self._session, self.client.generation
-            was_idle = time.monotonic() - session.heard_from_at > POLL_SECONDS
-            if session.is_lost or generation != self._generation or (was_idle and self._has_left(session)):
-                self._session, self._generation = _Session(self._find_successor(session)), generation
+            lifetime, generation = self._lifetime, self.client.generation
+            was_idle = time.monotonic() - lifetime.heard_from_at > POLL_SECONDS
+            if lifetime.is_lost or generation != self._generation or (was_idle and self._has_left(lifetime)):
+                self._lifetime, self._generation = _Lifetime(self._find_successor(lifetime)), generation
                 _log.info("Dask worker %r is back, at %s", self.worker.name, self.worker.address)
-            return self._session
+            return self._lifetime
 
-    def _find_successor(self, lost: _Session) -> WorkerInfo:
+    def _find_successor(self, lost: _Lifetime) -> WorkerInfo:
         if new_addresses := list(self._ask(lost, self.client.nthreads).keys() - self._other_addresses):
             answers: dict[str, WorkerInfo] = self._ask(
                 lost, self.client.run, dask_worker.identify, workers=new_addresses, on_error="ignore"
@@ -152,24 +152,24 @@ class Connection:
                 self._other_addresses.add(worker.address)
         raise self._lose(lost, "has left the cluster")
 
-    def _has_left(self, session: _Session) -> bool:
-        return not self._ask(session, self.client.nthreads, [session.worker.address])
+    def _has_left(self, lifetime: _Lifetime) -> bool:
+        return not self._ask(lifetime, self.client.nthreads, [lifetime.worker.address])
 
-    def _ask(self, session: _Session, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._check_client(session)
+    def _ask(self, lifetime: _Lifetime, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._check_client(lifetime)
         try:
             return method(*args, callback_timeout=ANSWER_SECONDS, **kwargs)
         except (Exception, asyncio.CancelledError) as error:
-            raise self._lose(session, f"cannot be reached ({type(error).__name__}: {error})") from error
+            raise self._lose(lifetime, f"cannot be reached ({type(error).__name__}: {error})") from error
 
-    def _check_client(self, session: _Session) -> None:
+    def _check_client(self, lifetime: _Lifetime) -> None:
         if self.client.status != "running":
-            raise self._lose(session, f"cannot be reached, because its client is {self.client.status}")
+            raise self._lose(lifetime, f"cannot be reached, because its client is {self.client.status}")
 
-    def _lose(self, session: _Session, what_happened: str) -> DeviceError:
+    def _lose(self, lifetime: _Lifetime, what_happened: str) -> DeviceError:
         """The next call will look for the worker afresh."""
-        message = f"Dask worker {session.worker.name!r} at {session.worker.address} {what_happened}"
-        if not session.is_lost:
-            session.is_lost = True
+        message = f"Dask worker {lifetime.worker.name!r} at {lifetime.worker.address} {what_happened}"
+        if not lifetime.is_lost:
+            lifetime.is_lost = True
             _log.warning("%s", message)
         return DeviceError(f"{message}; a task with retries= moves to another resource")

@@ -1,7 +1,7 @@
 """Runs tasks on PyTorch's devices, each on a thread and a stream of its own."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class _ThreadState(NamedTuple):
     """Those that may still be writing its arguments."""
 
     @contextmanager
-    def __call__(self, resource: torch.device) -> Iterator[None]:
+    def restored(self, resource: torch.device) -> Iterator[None]:
         with (
             torch.inference_mode(self.is_inferring),
             torch.set_grad_enabled(self.has_grad),
@@ -70,9 +70,9 @@ class TorchBackend(DefaultBackend):
         is_devices = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
         return is_drivers or is_devices or super().is_fault(error)
 
-    def caller_state(self) -> _ThreadState:
+    def caller_state(self) -> Callable[[torch.device], AbstractContextManager[None]]:
         streams = {device: torch.accelerator.current_stream(device) for device in self._accelerators}
-        return _ThreadState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), streams)
+        return _ThreadState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), streams).restored
 
     def submit(self, resource: torch.device, job: Job) -> None:
         if job.is_launcher:

@@ -70,10 +70,11 @@ class TorchSpace(MemorySpace):
     def numpy_dtype(self, value: torch.Tensor) -> np.dtype[Any]:
         name = str(value.dtype).removeprefix("torch.")
         try:
-            return np.dtype(getattr(np, name, None) or getattr(import_module("ml_dtypes"), name))
+            kind: type[np.generic] = getattr(np, name, None) or getattr(import_module("ml_dtypes"), name)
         except (ModuleNotFoundError, AttributeError) as error:
             remedy = " or run pip install ml_dtypes" if isinstance(error, ModuleNotFoundError) else ""
             raise TypeError(f"NumPy has no {name}: convert the tensor to another dtype{remedy}") from None
+        return np.dtype(kind)
 
     def __str__(self) -> str:
         return "torch-cpu" if self.is_host else str(self.resource)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
+from functools import partial
 from numbers import Real
 from typing import Any, Protocol
 
@@ -245,12 +246,10 @@ class Attempt(Job):
             local.scope, local.parent = self, self.record.submission
             if self.is_launcher:
                 return self._call_launcher()
-            call = self.backend.call_implementation, self.target, self.implementation, self.args, self.kwargs
-            states = self.record.caller_states
-            if states is None or (restore := states.get(id(self.backend))) is None:
-                return self.context.run(*call)
-            with restore(self.target):
-                return self.context.run(*call)
+            call, states = self.backend.call_implementation, self.record.caller_states
+            if states is not None and (restore := states.get(id(self.backend))) is not None:
+                call = partial(_call_within, restore, call)
+            return self.context.run(call, self.target, self.implementation, self.args, self.kwargs)
         finally:
             local.scope, local.parent = outer
 
@@ -292,6 +291,11 @@ class Attempt(Job):
             message = f"{self._backend_name} ended a job twice: call job.finish or job.fail exactly once"
             log.error(message)  # The caller is often a driver's thread, where an exception goes unseen.
             raise RuntimeError(message)
+
+
+def _call_within(manager_for: Callable[..., Any], call: Callable[..., Any], target: Any, *args: Any) -> Any:
+    with manager_for(target):
+        return call(target, *args)
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

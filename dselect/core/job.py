@@ -17,10 +17,7 @@ class Job(Scope, ABC):
     A back end that has replaced a broken resource may set `resource` and `target` before `run`.
     """
 
-    __slots__ = (
-        "args", "context", "ended", "implementation", "is_launcher", "kwargs", "started_at",
-        "task",
-    )  # fmt: skip
+    __slots__ = ("args", "context", "ended", "implementation", "is_launcher", "kwargs", "started_at", "task")
 
     task: Any
     is_launcher: bool

@@ -11,10 +11,11 @@ import numpy as np
 from dselect.core.staging import Move
 from dselect.data import lookup, mover
 from dselect.data.adoption import space_holding
+from dselect.data.host_arrays import is_masked, read_only
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
 from dselect.data.reports import running_observer
 from dselect.data.residents import Resident
-from dselect.data.results import Keeper, is_masked, kept_bytes
+from dselect.data.results import Keeper, kept_bytes
 from dselect.data.space import Array, MemorySpace
 
 Arrival = Callable[[BaseException | None], None]
@@ -92,7 +93,7 @@ class UnstagedCall:
         for copy in held:
             copy.holders.discard(self)
         for memory in {copy.memory for copy in held}:
-            mover.tidy(memory, self.on_move)
+            mover.review_room(memory, self.on_move)
 
     def _resident_for(self, value: Any) -> Resident | None:
         return value if isinstance(value, Resident) else None
@@ -182,7 +183,7 @@ class StagedCall(UnstagedCall):
             reservation.then = None
             mover.release(reservation)
         if memory is not None:
-            mover.tidy(memory, self.on_move)
+            mover.review_room(memory, self.on_move)
         super().release()
 
     def _resident_for(self, value: Any) -> Resident | None:
@@ -197,7 +198,7 @@ class StagedCall(UnstagedCall):
                 raise TypeError(
                     f"staged task {self.name!r} was given a masked array: pass its data and its mask"
                 )
-            found = Resident(Copies(value.shape, value.dtype, mover.read_only(value)))
+            found = Resident(Copies(value.shape, value.dtype, read_only(value)))
         else:
             return None
         if found.host is not None:

@@ -9,12 +9,12 @@ from threading import get_ident
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from dselect.core.failures import drop_locals
 from dselect.core.interrupts import shielded
 from dselect.core.staging import MoveReport
 from dselect.data import rules
+from dselect.data.host_arrays import sealed
 from dselect.data.memory import Copies, Memory, Observer, Reservation, Transfer, lock
 from dselect.data.reports import report
 from dselect.data.space import Array, MemorySpace
@@ -65,27 +65,13 @@ def free_all(memory: Memory, on_move: Observer | None = None) -> bool:
         return memory.drop_duplicates(memory.idle_copies())
 
 
-def tidy(memory: Memory, on_move: Observer | None) -> None:
+def review_room(memory: Memory, on_move: Observer | None) -> None:
     """After a call: let in those who wait, and evict what its results have put over the capacity."""
     if memory.used_bytes > memory.capacity_bytes:
         eviction = Reservation(memory, {}, on_move=on_move, can_wait=False)
         reserve(eviction)  # Once admitted it holds nothing, so it needs no release.
     elif memory.waiting or memory.waiting_prefetches:
         shielded(_apply, lambda effects: effects.to_review.setdefault(memory))
-
-
-def sealed(array: Array) -> Array:
-    """A view that cannot be made writable again. `array` itself, which may be the user's, is left alone."""
-    if array.dtype.hasobject:  # References cannot be seen as bytes, so these have only their flag.
-        return read_only(array)
-    # As bytes, since the array interface cannot describe every dtype.
-    return as_strided(array.view(f"V{array.itemsize}"), writeable=False).view(array.dtype)
-
-
-def read_only(array: Array) -> Array:
-    view = array.view(np.ndarray)
-    view.flags.writeable = False
-    return view
 
 
 def downloaded(space: MemorySpace, array: Copies, value: Any) -> Array:

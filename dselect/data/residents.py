@@ -14,6 +14,7 @@ from dselect.core.context import local, record_transfer
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
 from dselect.data.adoption import host_view, space_holding
+from dselect.data.host_arrays import snapshot
 from dselect.data.lookup import space_and_target
 from dselect.data.memory import Copies, Copy, Memory, Reservation, lock, memory_of, next_use
 from dselect.data.reports import as_one_move, report, running_observer
@@ -192,7 +193,7 @@ def resident(array: Any) -> Resident:
     if (space := space_holding(array := host_view(array))) is not None:
         space.wait_for(array)
         adopted = Resident.adopt(space, array)
-        mover.tidy(memory_of(space), None)
+        mover.review_room(memory_of(space), None)
         return adopted
     source = np.asarray(array)
     # Types that extend NumPy, such as bfloat16, are of kind "V" but have no fields.
@@ -202,14 +203,6 @@ def resident(array: Any) -> Resident:
             "pass a vector, a matrix or a batch of matrices of numbers"
         )
     return Resident.wrap(snapshot(source, np.result_type(source.dtype)), "")
-
-
-def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:
-    """A read-only copy, which holds what is repeated along an axis only once."""
-    distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
-    copy = distinct.astype(dtype, order="K")
-    copy.flags.writeable = False
-    return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
 def _use(copy: Copy) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dselect.data import mover
 from dselect.data.adoption import space_holding
+from dselect.data.host_arrays import is_masked, sealed, snapshot
 from dselect.data.memory import Copies
-from dselect.data.residents import Resident, snapshot
+from dselect.data.residents import Resident
 from dselect.data.space import Array, MemorySpace
 
 
@@ -54,7 +54,7 @@ class Keeper:
             item = snapshot(kept.get(), kept.dtype)
         elif not isinstance(item, np.ndarray):
             return item
-        return Resident(Copies(item.shape, item.dtype, mover.sealed(item), self.origin))
+        return Resident(Copies(item.shape, item.dtype, sealed(item), self.origin))
 
     def _is_lent(self, array: Array) -> bool:
         return any(np.may_share_memory(array, lent) for lent in self.lent)
@@ -63,8 +63,3 @@ class Keeper:
 def kept_bytes(result: Any) -> int:
     items = result if isinstance(result, tuple) else (result,)
     return sum(item.nbytes for item in items if isinstance(item, Resident))
-
-
-def is_masked(value: Any) -> bool:
-    """A resident would lose the mask. Asking NumPy would import all of `numpy.ma`."""
-    return isinstance(value, np.ndarray) and hasattr(value, "mask")

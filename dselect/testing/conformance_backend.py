@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from dselect.core.backend import BackendBase
 from dselect.core.policy import PolicyBase
 from dselect.core.selection import Candidate, Outcome, Report, Request
@@ -32,10 +34,10 @@ def check_backend(backend: BackendBase, resource: Any, *, timeout_seconds: float
     with checking(name, "describes its resource"):
         _describes_its_resource(backend, resource)
     for check in _CHECKS:
-        trial = _Trial(backend, resource, timeout_seconds)
-        with checking(name, check.__name__), closing(trial.policy, trial.submissions):
-            check(trial)
-            trial.finish()
+        subject = _BackendUnderTest(backend, resource, timeout_seconds)
+        with checking(name, check.__name__), closing(subject.policy, subject.submissions):
+            check(subject)
+            subject.finish()
 
 
 class _TimedPolicy(PolicyBase):
@@ -53,7 +55,7 @@ class _TimedPolicy(PolicyBase):
         self.timings.append(math.nan if report.seconds is None else report.seconds)
 
 
-class _Trial:
+class _BackendUnderTest:
     def __init__(self, backend: BackendBase, resource: Any, timeout_seconds: float) -> None:
         self.policy = _TimedPolicy([resource], backend=backend)
         self.backend = backend
@@ -134,59 +136,57 @@ def _describes_its_resource(backend: BackendBase, resource: Any) -> None:
     _TimedPolicy([resource], backend=backend).close()  # A policy checks the rest, such as concurrency().
 
 
-def _delivers_results(trial: _Trial) -> None:
-    for task in trial.forms(_pair):
-        result = trial.ended(trial.submit(task, "first", second=2)).result()
+def _delivers_results(subject: _BackendUnderTest) -> None:
+    for task in subject.forms(_pair):
+        result = subject.ended(subject.submit(task, "first", second=2)).result()
         require(
             result == ("first", 2), f"the result was {result!r}: pass what job.run() returns to job.finish"
         )
 
 
-def _runs_each_job_once_on_its_resource(trial: _Trial) -> None:
+def _runs_each_job_once_on_its_resource(subject: _BackendUnderTest) -> None:
     seen: list[Any] = []
-    trial.ended(trial.submit(lambda resource: seen.append(resource))).result()
-    require(len(seen) == 1 and seen[0] is trial.resource, f"one launcher was called with each of {seen!r}")
+    subject.ended(subject.submit(lambda resource: seen.append(resource))).result()
+    require(len(seen) == 1 and seen[0] is subject.resource, f"one launcher was called with each of {seen!r}")
 
 
-def _delivers_errors(trial: _Trial) -> None:
-    for task in trial.forms(_raise):
-        error = trial.ended(trial.submit(task)).exception()
+def _delivers_errors(subject: _BackendUnderTest) -> None:
+    for task in subject.forms(_raise):
+        error = subject.ended(subject.submit(task)).exception()
         require(
             type(error) is LookupError,
             f"a job raised LookupError, but its submission has {error!r}: pass the error itself to job.fail",
         )
 
 
-def _keeps_the_jobs_of_several_threads_apart(trial: _Trial) -> None:
-    for task in trial.forms(_pair):
+def _keeps_the_jobs_of_several_threads_apart(subject: _BackendUnderTest) -> None:
+    for task in subject.forms(_pair):
         with ThreadPoolExecutor(4) as callers:
-            placed = [callers.submit(trial.submit, task, number, second=None) for number in range(16)]
+            placed = [callers.submit(subject.submit, task, number, second=None) for number in range(16)]
         for number, submission in enumerate(placed):
-            result = trial.ended(submission.result()).result()
+            result = subject.ended(submission.result()).result()
             require(result == (number, None), f"job {number} was given the result {result!r}")
 
 
-def _runs_a_graph(trial: _Trial) -> None:
+def _runs_a_graph(subject: _BackendUnderTest) -> None:
     """Each task but the first is submitted from inside the `job.finish` of the one before."""
-    for task in trial.forms(_increment)[1:]:
+    for task in subject.forms(_increment)[1:]:
         last: Any = 0
         for _ in range(QUEUE_DEPTH):
-            last = trial.enqueue(task, last)
+            last = subject.enqueue(task, last)
         require(
-            last.wait(trial.timeout_seconds),
+            last.wait(subject.timeout_seconds),
             "a chain of tasks did not end: hold no lock that submit needs while you call job.finish",
         )
         require(last.result() == QUEUE_DEPTH, f"a chain of {QUEUE_DEPTH} increments gave {last.result()!r}")
-        error = trial.ended(trial.enqueue(task, trial.enqueue(trial.forms(_raise)[-1]))).exception()
+        error = subject.ended(subject.enqueue(task, subject.enqueue(subject.forms(_raise)[-1]))).exception()
         require(type(error) is LookupError, f"the dependent of a task that raised LookupError has {error!r}")
 
 
-def _moves_arrays_to_its_memory_and_back(trial: _Trial) -> None:
-    space = trial.backend.memory_space(trial.resource)
+def _moves_arrays_to_its_memory_and_back(subject: _BackendUnderTest) -> None:
+    space = subject.backend.memory_space(subject.resource)
     if space is None:
         return
-    import numpy as np
-
     array = np.arange(12, dtype=np.float32).reshape(3, 4)
     for stranger in (None, 0, "text", [], object()):
         require(not space.holds(stranger), f"its memory space holds {stranger!r}")
@@ -196,15 +196,15 @@ def _moves_arrays_to_its_memory_and_back(trial: _Trial) -> None:
     require(np.array_equal(space.download(value), array), "download(upload(array)) differs from the array")
 
 
-def _times_jobs_without_their_wait(trial: _Trial) -> None:
-    task = trial.forms(_nap)[-1]
-    if not trial.policy.reports or task is _nap:  # Launchers may run side by side, on their callers' threads.
+def _times_jobs_without_their_wait(subject: _BackendUnderTest) -> None:
+    task = subject.forms(_nap)[-1]
+    if not subject.policy.reports or task is _nap:  # Launchers may overlap, on their callers' threads.
         return
-    concurrency = trial.policy.candidates[0].concurrency
-    started = trial.policy.now()
-    for submission in [trial.submit(task) for _ in range(QUEUE_DEPTH * concurrency)]:
-        trial.ended(submission).result()
-    elapsed, timings = trial.policy.now() - started, trial.policy.timings
+    concurrency = subject.policy.candidates[0].concurrency
+    started = subject.policy.now()
+    for submission in [subject.submit(task) for _ in range(QUEUE_DEPTH * concurrency)]:
+        subject.ended(submission).result()
+    elapsed, timings = subject.policy.now() - started, subject.policy.timings
     require(all(0 < seconds < math.inf for seconds in timings), f"it timed jobs that sleep at {timings} s")
     require(
         sum(timings) <= 1.5 * elapsed * concurrency,

@@ -15,7 +15,7 @@ from dselect.core.policy import DEFERRED, PolicyBase
 from dselect.core.submission import Submission
 from dselect.core.task import Task
 from dselect.testing.conformance import checking, closing, require, require_settled
-from dselect.testing.conformance_bench import Bench, Device
+from dselect.testing.stepped_backend import SteppedBackend, SteppedDevice
 
 # Past the learning policies' exploration, and more than a leak of one slot per task can survive.
 TASKS = 32
@@ -38,11 +38,11 @@ def check_policy(make_policy: Callable[..., PolicyBase], *, timeout_seconds: flo
     for check, capacity in itertools.product(_CHECKS, (None, 1)):
         deferred = check is _works_when_initialised_late
         with checking(_name_of(make_policy), "can be made with DEFERRED" if deferred else "can be made"):
-            trial = _Trial(make_policy, capacity, deferred, timeout_seconds)
-        policy = trial.policy
-        with checking(type(policy).__name__, check.__name__), closing(policy, trial.submissions):
-            check(trial)
-            trial.finish()
+            subject = _PolicyUnderTest(make_policy, capacity, deferred, timeout_seconds)
+        policy = subject.policy
+        with checking(type(policy).__name__, check.__name__), closing(policy, subject.submissions):
+            check(subject)
+            subject.finish()
 
 
 def _name_of(make_policy: Callable[..., PolicyBase]) -> str:
@@ -50,8 +50,8 @@ def _name_of(make_policy: Callable[..., PolicyBase]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-class _Trial:
-    """One policy on the bench, driven by a caller that moves the clock instead of waiting."""
+class _PolicyUnderTest:
+    """One policy on stepped devices, driven by a caller that moves the clock instead of waiting."""
 
     def __init__(
         self,
@@ -60,15 +60,15 @@ class _Trial:
         deferred: bool,
         timeout_seconds: float,
     ) -> None:
-        self.bench = Bench()
+        self.backend = SteppedBackend()
         # Equal and unhashable, as users' resources may be.
-        self.devices = [Device(1.0), Device(0.4), Device(2.5)]
+        self.devices = [SteppedDevice(1.0), SteppedDevice(0.4), SteppedDevice(2.5)]
         self.policy = make_policy(
-            DEFERRED if deferred else self.devices, backend=self.bench, capacity=capacity
+            DEFERRED if deferred else self.devices, backend=self.backend, capacity=capacity
         )
         require(isinstance(self.policy, PolicyBase), f"it gave {self.policy!r}, not a PolicyBase")
         require(
-            deferred or any(each.backend is self.bench for each in self.policy.candidates),
+            deferred or any(each.backend is self.backend for each in self.policy.candidates),
             "it ignored `resources` or `backend`: call super().__init__(resources, **options)",
         )
         self.submissions: list[Submission[Any]] = []
@@ -94,17 +94,17 @@ class _Trial:
         return self.submissions[-1]
 
     def _pass_time(self, naps: Iterator[float], deadline: float, what: str, waiter: str) -> None:
-        if self.bench.held:
+        if self.backend.held:
             self._step()
         elif (nap := next(naps, None)) is not None:
-            self.bench.advance(nap)
+            self.backend.advance(nap)
         else:  # It may be going by the wall clock.
             require(
                 time.monotonic() < deadline,
                 f"it refused {what} for {self._timeout_seconds:g} s while every resource was idle, "
                 f"so {waiter} would wait for ever",
             )
-            self.bench.advance(VIRTUAL_NAPS[-1])
+            self.backend.advance(VIRTUAL_NAPS[-1])
             time.sleep(0.002)
 
     def burst(self, task: Task | Callable[..., Any], sizes: Iterable[int] = (1, 30, 4, 200)) -> None:
@@ -115,12 +115,12 @@ class _Trial:
     def drain(self) -> None:
         for submission in self.submissions:
             naps, deadline = iter(VIRTUAL_NAPS), time.monotonic() + self._timeout_seconds
-            while self.bench.held or not submission.done():
+            while self.backend.held or not submission.done():
                 self._pass_time(naps, deadline, "an enqueued task", "close()")
 
     def _step(self) -> None:
         started = time.perf_counter()
-        self.bench.step()
+        self.backend.step()
         self._call_seconds["ending a task"].append(time.perf_counter() - started)
 
     def finish(self) -> None:
@@ -140,124 +140,124 @@ class _Trial:
             )
 
 
-def _echo(device: Device, size: int, *_: object) -> int:
+def _echo(device: SteppedDevice, size: int, *_: object) -> int:
     return size
 
 
 def _task(name: str, implementation: Callable[..., Any] = _echo, **options: Any) -> Task:
-    return Task(name, **{"work": lambda size, *_: size, **options}).extend(bench=implementation)
+    return Task(name, **{"work": lambda size, *_: size, **options}).extend(stepped=implementation)
 
 
 _SIZED = _task("sized")
 
 
-def _asks_for_the_reports_that_it_handles(trial: _Trial) -> None:
-    handles = type(trial.policy).report_impl is not PolicyBase.report_impl
-    require(trial.policy.reports or not handles, "report_impl is never called, because `reports` is empty")
+def _asks_for_the_reports_that_it_handles(subject: _PolicyUnderTest) -> None:
+    handles = type(subject.policy).report_impl is not PolicyBase.report_impl
+    require(subject.policy.reports or not handles, "report_impl is never called, because `reports` is empty")
 
 
-def _places_a_burst_of_mixed_tasks(trial: _Trial) -> None:
-    trial.burst(_SIZED)
+def _places_a_burst_of_mixed_tasks(subject: _PolicyUnderTest) -> None:
+    subject.burst(_SIZED)
 
 
-def _keeps_to_its_capacity(trial: _Trial) -> None:
-    for _ in range(len(trial.devices) + 1):
-        trial.submit(_SIZED, 10)
+def _keeps_to_its_capacity(subject: _PolicyUnderTest) -> None:
+    for _ in range(len(subject.devices) + 1):
+        subject.submit(_SIZED, 10)
         require(
-            all(each.in_flight <= trial.capacity for each in trial.policy.candidates),
+            all(each.in_flight <= subject.capacity for each in subject.policy.candidates),
             "it ignored `capacity`: pass it on to super().__init__",
         )
 
 
-def _places_one_task_at_a_time(trial: _Trial) -> None:
+def _places_one_task_at_a_time(subject: _PolicyUnderTest) -> None:
     for size in range(1, TASKS):  # Keys that never repeat.
-        trial.submit(_SIZED, size)
-        trial.drain()
+        subject.submit(_SIZED, size)
+        subject.drain()
 
 
-def _places_launchers_and_tasks_with_any_kind_of_work(trial: _Trial) -> None:
-    trial.burst(_echo)
-    trial.burst(_task("no work", work=None))
-    trial.burst(_task("tuple of work", work=lambda size: (size**2, size)))
-    trial.burst(_SIZED, sizes=[0])
+def _places_launchers_and_tasks_with_any_kind_of_work(subject: _PolicyUnderTest) -> None:
+    subject.burst(_echo)
+    subject.burst(_task("no work", work=None))
+    subject.burst(_task("tuple of work", work=lambda size: (size**2, size)))
+    subject.burst(_SIZED, sizes=[0])
 
 
-def _chooses_only_among_the_candidates(trial: _Trial) -> None:
+def _chooses_only_among_the_candidates(subject: _PolicyUnderTest) -> None:
     task = _task("picky", accepts=lambda device, size, shunned: "is shunned" if device is shunned else None)
-    for shunned in itertools.islice(itertools.cycle(trial.devices), TASKS):
+    for shunned in itertools.islice(itertools.cycle(subject.devices), TASKS):
         try:
-            trial.submit(task, 10, shunned)
+            subject.submit(task, 10, shunned)
         except NoResourceError:  # Right for a policy that is tied to that resource.
             continue
 
 
-def _goes_on_after_failures_and_retries(trial: _Trial) -> None:
-    def fail(device: Device, size: int) -> None:
+def _goes_on_after_failures_and_retries(subject: _PolicyUnderTest) -> None:
+    def fail(device: SteppedDevice, size: int) -> None:
         raise DeviceError("a staged fault") if size % 2 else ValueError("a staged error")
 
-    trial.burst(_task("failing", fail))
-    trial.burst(_task("retried", fail, retries=1))
-    trial.retries = TASKS
+    subject.burst(_task("failing", fail))
+    subject.burst(_task("retried", fail, retries=1))
+    subject.retries = TASKS
 
 
-def _goes_on_after_submits_that_cannot_be_refused(trial: _Trial) -> None:
-    def submit_more(device: Device, size: int) -> None:
-        trial.submissions += [trial.policy.submit(_SIZED, size) for _ in range(TASKS)]
+def _goes_on_after_submits_that_cannot_be_refused(subject: _PolicyUnderTest) -> None:
+    def submit_more(device: SteppedDevice, size: int) -> None:
+        subject.submissions += [subject.policy.submit(_SIZED, size) for _ in range(TASKS)]
 
-    parent = trial.submit(_task("parent", submit_more), 10)
-    trial.drain()
+    parent = subject.submit(_task("parent", submit_more), 10)
+    subject.drain()
     parent.result(0)
 
 
-def _goes_on_after_cancellations(trial: _Trial) -> None:
+def _goes_on_after_cancellations(subject: _PolicyUnderTest) -> None:
     for _ in range(TASKS):
-        trial.submit(_SIZED, 10).cancel()
+        subject.submit(_SIZED, 10).cancel()
 
 
-def _runs_a_graph(trial: _Trial) -> None:
+def _runs_a_graph(subject: _PolicyUnderTest) -> None:
     """Its later tasks have no work or key until their inputs exist, and some have an estimate instead."""
     layer: list[Any] = [1, 30, 4, 200]
     for depth in range(TASKS // len(layer)):
         task = _SIZED.options(priority=depth % 3, work=10 if depth % 2 else None)
-        layer = [trial.enqueue(task, size, layer[column - 1]) for column, size in enumerate(layer)]
-    trial.drain()
+        layer = [subject.enqueue(task, size, layer[column - 1]) for column, size in enumerate(layer)]
+    subject.drain()
     require([each.result(0) for each in layer] == [1, 30, 4, 200], "a graph's results were lost")
 
 
-def _goes_on_after_tasks_that_end_without_a_place(trial: _Trial) -> None:
+def _goes_on_after_tasks_that_end_without_a_place(subject: _PolicyUnderTest) -> None:
     for root in (_SIZED, _task("failing", lambda device, size: 1 / 0)):
-        chain = [trial.enqueue(root, 10)]
+        chain = [subject.enqueue(root, 10)]
         for _ in range(TASKS // 2):
-            chain.append(trial.enqueue(_SIZED, 10, chain[-1]))
+            chain.append(subject.enqueue(_SIZED, 10, chain[-1]))
         chain[TASKS // 4].cancel()
-        trial.drain()
+        subject.drain()
 
 
-def _places_tasks_with_variants(trial: _Trial) -> None:
-    trial.burst(_SIZED.extend(bench={"one": _echo, "other": _echo}))
+def _places_tasks_with_variants(subject: _PolicyUnderTest) -> None:
+    subject.burst(_SIZED.extend(stepped={"one": _echo, "other": _echo}))
 
 
-def _survives_zero_negative_and_non_finite_timings(trial: _Trial) -> None:
+def _survives_zero_negative_and_non_finite_timings(subject: _PolicyUnderTest) -> None:
     for nonsense in (0.0, -1.0, math.nan, math.inf):
-        trial.bench.distort = lambda seconds, nonsense=nonsense: nonsense  # type: ignore[misc]
-        trial.burst(_SIZED)
+        subject.backend.distort = lambda seconds, nonsense=nonsense: nonsense  # type: ignore[misc]
+        subject.burst(_SIZED)
 
 
-def _works_when_initialised_late(trial: _Trial) -> None:
-    trial.policy.initialize(trial.devices)
-    trial.burst(_SIZED)
+def _works_when_initialised_late(subject: _PolicyUnderTest) -> None:
+    subject.policy.initialize(subject.devices)
+    subject.burst(_SIZED)
 
 
-def _keeps_no_argument_alive(trial: _Trial) -> None:
+def _keeps_no_argument_alive(subject: _PolicyUnderTest) -> None:
     class Payload:
         pass
 
     alive: weakref.WeakSet[Payload] = weakref.WeakSet()
     for _ in range(TASKS):
         alive.add(payload := Payload())
-        trial.enqueue(_SIZED, trial.submit(_SIZED, 10, payload), payload)
+        subject.enqueue(_SIZED, subject.submit(_SIZED, 10, payload), payload)
         del payload
-    trial.drain()
+    subject.drain()
     if alive:
         gc.collect()
     require(

@@ -6,11 +6,11 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from numbers import Real
 
-from dselect.tracing.records import MoveRecord, Record
+from dselect.tracing.records import MoveRecord, TaskRecord
 
 
 @dataclass(frozen=True, slots=True)
-class Bar:
+class TaskBar:
     """One attempt at a task. It starts `start_seconds` after its timeline does."""
 
     id: int
@@ -26,7 +26,7 @@ class Bar:
     transfer_seconds: float
     outcome: str
     """One of "completed", "cancelled", and "failed: " with the type of the exception."""
-    record: Record
+    record: TaskRecord
 
     @property
     def end_seconds(self) -> float:
@@ -34,7 +34,7 @@ class Bar:
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
+class MoveBar:
     """One array crossing a link."""
 
     id: int
@@ -53,7 +53,9 @@ class Move:
         return "eviction" if self.record.is_eviction else "move"
 
 
-def place_runs(records: list[Record], origin: float, concurrency: int, ids: Iterator[int]) -> list[Bar]:
+def place_runs(
+    records: list[TaskRecord], origin: float, concurrency: int, ids: Iterator[int]
+) -> list[TaskBar]:
     """Place each run as late as it can have been.
 
     A report says how long a task ran, and comes some time after it ended; over a network, long after. So
@@ -70,7 +72,7 @@ def place_runs(records: list[Record], origin: float, concurrency: int, ids: Iter
         if seconds:
             start = row_starts[row] = min(record.ended_at, row_starts[row]) - seconds
         bars.append(
-            Bar(
+            TaskBar(
                 id=next(ids),
                 task=record.task,
                 shapes=", ".join(" x ".join(map(str, shape)) or "scalar" for shape in record.shapes),
@@ -87,7 +89,7 @@ def place_runs(records: list[Record], origin: float, concurrency: int, ids: Iter
     return sorted(bars, key=lambda bar: bar.start_seconds)
 
 
-def place_moves(records: list[MoveRecord], origin: float, ids: Iterator[int]) -> list[Move]:
+def place_moves(records: list[MoveRecord], origin: float, ids: Iterator[int]) -> list[MoveBar]:
     """A move's own times are known. Two overlap only where tasks make them on their own threads."""
     row_ends: list[float] = []
     moves = []
@@ -96,12 +98,12 @@ def place_moves(records: list[MoveRecord], origin: float, ids: Iterator[int]) ->
         row_ends[row : row + 1] = [record.ended_at]
         seconds = _duration(record.ended_at - record.started_at) or 0.0
         moves.append(
-            Move(next(ids), row, record.started_at - origin, seconds, _describe(record.error_type), record)
+            MoveBar(next(ids), row, record.started_at - origin, seconds, _describe(record.error_type), record)
         )
     return moves
 
 
-def _choose_row(row_starts: list[float], record: Record, seconds: float, concurrency: int) -> int:
+def _choose_row(row_starts: list[float], record: TaskRecord, seconds: float, concurrency: int) -> int:
     for row, start in enumerate(row_starts):
         if record.ended_at <= start or not seconds:
             return row

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dselect.tracing.bars import Bar, Move
-from dselect.tracing.layout import Lane, Link, Timeline
+from dselect.tracing.bars import MoveBar, TaskBar
+from dselect.tracing.layout import LinkLane, ResourceLane, Timeline
 from dselect.tracing.waits import Waits, find_waits
 
 Event = dict[str, Any]
@@ -30,7 +30,7 @@ def _events(timelines: Sequence[Timeline], waits: Mapping[int, Waits]) -> Iterat
     first_row = len(timelines) + 1
     for pid, timeline in enumerate(timelines, start=1):
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": timeline.name}}
-        tracks: list[Lane | Link] = [*timeline.lanes, *timeline.links]
+        tracks: list[ResourceLane | LinkLane] = [*timeline.lanes, *timeline.links]
         for track in tracks:
             rows = track.rows
             for row in range(rows):
@@ -52,8 +52,10 @@ def _events(timelines: Sequence[Timeline], waits: Mapping[int, Waits]) -> Iterat
             first_row += rows
 
 
-def _described(track: Lane | Link, waits: Mapping[int, Waits]) -> Iterator[tuple[Bar | Move, Event]]:
-    if isinstance(track, Link):
+def _described(
+    track: ResourceLane | LinkLane, waits: Mapping[int, Waits]
+) -> Iterator[tuple[TaskBar | MoveBar, Event]]:
+    if isinstance(track, LinkLane):
         for move in track.moves:
             details = {
                 "id": move.id,
@@ -82,7 +84,7 @@ def _described(track: Lane | Link, waits: Mapping[int, Waits]) -> Iterator[tuple
         yield bar, {"ph": "X", "cat": "task", "name": bar.task, "args": known}
 
 
-def _times(item: Bar | Move, offset_seconds: float) -> Event:
+def _times(item: TaskBar | MoveBar, offset_seconds: float) -> Event:
     # A slice ends a nanosecond early, lest rounding make it overlap the next, which viewers reject.
     start_ns = round((offset_seconds + item.start_seconds) * 1e9)
     end_ns = round((offset_seconds + item.start_seconds + item.seconds) * 1e9)

@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dselect.core.selection import Candidate
-from dselect.tracing.bars import Bar, Move, place_moves, place_runs
-from dselect.tracing.records import MoveRecord, Record, keeps_real_time
+from dselect.tracing.bars import MoveBar, TaskBar, place_moves, place_runs
+from dselect.tracing.records import MoveRecord, TaskRecord, keeps_real_time
 
 
 @dataclass(frozen=True)
-class Lane:
+class ResourceLane:
     """One resource's bars, in order of their start, in a row for each task that it ran at once."""
 
     name: str
     identity: str
     concurrency: int
-    bars: list[Bar]
+    bars: list[TaskBar]
 
     @property
     def rows(self) -> int:
@@ -40,12 +40,12 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkLane:
     """The moves from one memory to another, in order of their start."""
 
     source: str
     target: str
-    moves: list[Move]
+    moves: list[MoveBar]
 
     @property
     def name(self) -> str:
@@ -64,17 +64,17 @@ class Timeline:
     start_seconds: float
     """After the start of the whole trace."""
     seconds: float
-    lanes: list[Lane]
-    links: list[Link]
+    lanes: list[ResourceLane]
+    links: list[LinkLane]
 
 
 def arrange(
     policies: Sequence[tuple[str, Sequence[Candidate]]],
-    records: Sequence[Record],
+    records: Sequence[TaskRecord],
     moves: Sequence[MoveRecord],
 ) -> list[Timeline]:
     spans: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
-    by_resource: defaultdict[tuple[int, int], list[Record]] = defaultdict(list)
+    by_resource: defaultdict[tuple[int, int], list[TaskRecord]] = defaultdict(list)
     by_policy: defaultdict[int, list[MoveRecord]] = defaultdict(list)
     for record in records:
         by_resource[record.policy_index, record.resource_index].append(record)
@@ -94,19 +94,19 @@ def arrange(
         lanes = []
         for each in candidates:
             bars = place_runs(by_resource[index, each.index], start, each.concurrency, ids)
-            lanes.append(Lane(str(each.name), each.identity, each.concurrency, bars))
+            lanes.append(ResourceLane(str(each.name), each.identity, each.concurrency, bars))
         offset = real_starts.get(index, trace_start) - trace_start
         timelines.append(Timeline(name, offset, end - start, lanes, _links(by_policy[index], start, ids)))
     return timelines
 
 
-def _links(moves: list[MoveRecord], origin: float, ids: Iterator[int]) -> list[Link]:
+def _links(moves: list[MoveRecord], origin: float, ids: Iterator[int]) -> list[LinkLane]:
     by_ends: defaultdict[tuple[str | None, str | None], list[MoveRecord]] = defaultdict(list)
     for move in moves:
         by_ends[move.source, move.target].append(move)
     # Each device's two directions stand together, inward first.
     ends = sorted(by_ends, key=lambda ends: (ends[0] or ends[1] or "", ends[0] is not None, ends[1] or ""))
     return [
-        Link(source or "host", target or "host", place_moves(by_ends[source, target], origin, ids))
+        LinkLane(source or "host", target or "host", place_moves(by_ends[source, target], origin, ids))
         for source, target in ends
     ]

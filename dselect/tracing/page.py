@@ -9,8 +9,8 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from dselect.tracing.bars import Bar, Move
-from dselect.tracing.layout import Lane, Link, Timeline
+from dselect.tracing.bars import MoveBar, TaskBar
+from dselect.tracing.layout import LinkLane, ResourceLane, Timeline
 from dselect.tracing.waits import Waits, find_waits
 
 
@@ -52,7 +52,7 @@ def _timeline_markup(timeline: Timeline) -> str:
     return f"<h2>{heading}</h2>\n{lanes}"
 
 
-def _lane_markup(lane: Lane, seconds: float) -> str:
+def _lane_markup(lane: ResourceLane, seconds: float) -> str:
     figures = [_count(len(lane.bars), "task"), f"{lane.utilisation(seconds):.0%} utilisation"]
     if (error := lane.prediction_error()) is not None:
         figures.append(f"predictions off by {error:.0%}")
@@ -62,7 +62,7 @@ def _lane_markup(lane: Lane, seconds: float) -> str:
     )
 
 
-def _link_markup(link: Link, seconds: float) -> str:
+def _link_markup(link: LinkLane, seconds: float) -> str:
     busy = sum(move.seconds for move in link.moves) / (seconds * link.rows) if seconds else 0.0
     size = _size(sum(move.record.nbytes for move in link.moves))
     return (
@@ -72,7 +72,7 @@ def _link_markup(link: Link, seconds: float) -> str:
     )
 
 
-def _bar_fields(bar: Bar, waits: Waits) -> list[object]:
+def _bar_fields(bar: TaskBar, waits: Waits) -> list[object]:
     """In the order that `timeline.js` reads them. A list takes half the bytes of an object."""
     times = bar.start_seconds, bar.seconds, bar.predicted_seconds, bar.queued_seconds, bar.transfer_seconds
     return [
@@ -86,7 +86,7 @@ def _bar_fields(bar: Bar, waits: Waits) -> list[object]:
     ]
 
 
-def _move_fields(move: Move) -> list[object]:
+def _move_fields(move: MoveBar) -> list[object]:
     times = round(move.start_seconds, 8), round(move.seconds, 8)
     return [move.id, move.name, _size(move.record.nbytes), move.outcome, move.row, *times, move.record.task]
 

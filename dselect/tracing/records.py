@@ -6,7 +6,7 @@ from dselect.core.backend import BackendBase
 from dselect.core.selection import Candidate
 
 
-class Record(NamedTuple):
+class TaskRecord(NamedTuple):
     """One attempt at a task."""
 
     policy_index: int

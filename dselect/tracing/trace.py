@@ -13,7 +13,7 @@ from dselect.core.context import local
 from dselect.core.policy import PolicyBase
 from dselect.core.selection import Outcome, Request
 from dselect.core.staging import Memory, MoveReport
-from dselect.tracing.records import MoveRecord, Record, keeps_real_time
+from dselect.tracing.records import MoveRecord, TaskRecord, keeps_real_time
 
 # About 35 MB of memory, and a page of 7 MB.
 DEFAULT_LIMIT = 100_000
@@ -36,7 +36,7 @@ class Trace:
         for policy in policies:
             _check_policy(policy)
         self._lock = threading.Lock()
-        self._records: deque[Record] = deque(maxlen=limit)
+        self._records: deque[TaskRecord] = deque(maxlen=limit)
         self._moves: deque[MoveRecord] = deque(maxlen=limit)
         self._tasks_seen = self._moves_seen = 0
         self._followers: list[_Follower] = []
@@ -114,7 +114,7 @@ class _Follower:
 
     def task_ended(self, outcome: Outcome) -> None:
         request = outcome.request
-        record = Record(
+        record = TaskRecord(
             self.policy_index,
             outcome.candidate.index,
             request.name,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dselect.tracing.bars import Bar, Move
+from dselect.tracing.bars import MoveBar, TaskBar
 from dselect.tracing.layout import Timeline
 
 
@@ -23,14 +23,14 @@ def find_waits(timelines: Sequence[Timeline]) -> dict[int, Waits]:
     lanes = [lane for timeline in timelines for lane in timeline.lanes]
     attempts = sorted((bar for lane in lanes for bar in lane.bars), key=lambda bar: bar.record.ended_at)
     last_attempt = {bar.record.order: bar.id for bar in attempts}
-    moves_for: defaultdict[int, list[Move]] = defaultdict(list)
+    moves_for: defaultdict[int, list[MoveBar]] = defaultdict(list)
     for link in (link for timeline in timelines for link in timeline.links):
         for move in link.moves:
             moves_for[move.record.order].append(move)
 
     waits = {}
     for lane in lanes:
-        latest: dict[int, Bar] = {}
+        latest: dict[int, TaskBar] = {}
         for bar in lane.bars:
             record, before = bar.record, latest.get(bar.row)
             inputs = [last_attempt[order] for order in dict.fromkeys(record.inputs) if order in last_attempt]

@@ -10,21 +10,21 @@ from dselect.core.job import Job
 
 
 @dataclass(eq=False)
-class Device:
+class SteppedDevice:
     slowness: float
     free_at: float = 0.0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device)
+        return isinstance(other, SteppedDevice)
 
 
-class Bench(BackendBase):
+class SteppedBackend(BackendBase):
     """Holds jobs until `step` ends them on a virtual clock. A job's first argument is its size.
 
     Unlike `Simulator`, it takes equal resources, lets jobs be cancelled, and can report false times.
     """
 
-    kind = "bench"
+    kind = "stepped"
     claims_jobs = True
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Bench(BackendBase):
         self.distort: Callable[[float], float] = lambda seconds: seconds
 
     def accepts(self, resource: Any) -> bool:
-        return isinstance(resource, Device)
+        return isinstance(resource, SteppedDevice)
 
     def read_clock(self) -> float:
         return self.clock
@@ -48,7 +48,7 @@ class Bench(BackendBase):
         for alarm in alarms:
             alarm.ring()
 
-    def submit(self, resource: Device, job: Job) -> None:
+    def submit(self, resource: SteppedDevice, job: Job) -> None:
         seconds = 0.001 * job.args[0] * resource.slowness
         resource.free_at = max(resource.free_at, self.clock) + seconds
         self.held.append((resource.free_at, seconds, job))
