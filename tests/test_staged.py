@@ -179,6 +179,14 @@ def test_a_graph_larger_than_the_device_stays_within_its_capacity(workers):
     assert card.memory.peak_bytes <= 4 * 800
 
 
+def test_a_new_task_without_arguments_finds_room_for_its_result():
+    card = Card(capacity_bytes=1600)
+    with ds.RoundRobinPolicy([card], backend=CardBackend()) as policy:
+        results = [policy.enqueue(staged(name, lambda: block(1))) for name in "abcd"]
+    assert card.memory.peak_bytes == 1600
+    assert all(each.result().get()[0] == 1 for each in results)
+
+
 def test_a_result_larger_than_the_device_goes_to_the_host():
     card = Card(1000)
     with on_cards(card) as policy:

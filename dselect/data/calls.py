@@ -219,6 +219,8 @@ class StagedCall(UnstagedCall):
 
     def _expected_result_bytes(self, memory: Memory) -> int:
         """As large as the largest argument, or in the same proportion to it as last time."""
+        if not self._largest_bytes and self.name not in memory.last_sizes:  # Only others' results can tell.
+            return max((returned for _, returned in tuple(memory.last_sizes.values())), default=0)
         largest, returned = memory.last_sizes.get(self.name, (1, 1))
         return returned * self._largest_bytes // largest if largest else returned
 
