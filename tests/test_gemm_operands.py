@@ -154,6 +154,8 @@ def test_a_sparse_matrix_is_refused_with_the_remedy(kind):
     for operands in (sparse, np.eye(4)), (np.eye(4), sparse):
         with pytest.raises(TypeError, match=r"toarray\(\), with a block mask"):
             matmul(*operands)
+    with pytest.raises(TypeError, match=r"toarray\(\), with a block mask"):
+        resident(sparse)
 
 
 @pytest.mark.parametrize("place", ["matmul", pytest.param("queue", marks=pytest.mark.opencl)])

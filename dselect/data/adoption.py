@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -40,6 +41,16 @@ def host_view(value: Any) -> Any:
 
 def is_device_array(value: Any) -> bool:
     return space_holding(value) is not None
+
+
+def refuse_sparse(name: str, value: Any) -> None:
+    """NumPy would wrap a sparse matrix whole, as an array of one object."""
+    sparse = sys.modules.get("scipy.sparse")  # If nobody has imported it, this is not one of its arrays.
+    if sparse is not None and sparse.issparse(value):
+        raise TypeError(
+            f"{name} is a SciPy {type(value).__name__}, and only dense arrays are multiplied; pass "
+            f"{name}.toarray(), with a block mask (a_mask= or out_mask=) to skip its empty blocks"
+        )
 
 
 def _owns(space: MemorySpace, value: Any) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from dselect.core.context import local, record_transfer
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
-from dselect.data.adoption import host_view, space_holding
+from dselect.data.adoption import host_view, refuse_sparse, space_holding
 from dselect.data.host_arrays import snapshot
 from dselect.data.lookup import space_and_target
 from dselect.data.memory import Copies, Copy, Memory, Reservation, lock, memory_of, next_use
@@ -195,6 +195,7 @@ def resident(array: Any) -> Resident:
         adopted = Resident.adopt(space, array)
         mover.review_room(memory_of(space), None)
         return adopted
+    refuse_sparse("array", array)
     source = np.asarray(array)
     # Types that extend NumPy, such as bfloat16, are of kind "V" but have no fields.
     if source.ndim == 0 or not (source.dtype.kind in "biufc" or source.dtype.isbuiltin == 2):

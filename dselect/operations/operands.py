@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from dselect.core.submission import Submission
 from dselect.data import Resident, is_device_array, resident
-from dselect.data.adoption import host_view
+from dselect.data.adoption import host_view, refuse_sparse
 from dselect.fusion.views import Array
 from dselect.opencl.view import DeviceView
 from dselect.operations.memory import check_memory
@@ -46,12 +45,7 @@ def as_operand(name: str, value: Any) -> Operand:
         raise TypeError(
             f"{name} is a Submission; pass its .result(), or give it to policy.enqueue with the task"
         )
-    sparse = sys.modules.get("scipy.sparse")  # If nobody has imported it, this is not one of its arrays.
-    if sparse is not None and sparse.issparse(value):
-        raise TypeError(
-            f"{name} is a SciPy {type(value).__name__}, and only dense arrays are multiplied; pass "
-            f"{name}.toarray(), with a block mask (a_mask= or out_mask=) to skip its empty blocks"
-        )
+    refuse_sparse(name, value)
     return np.asarray(_all_adopted(value) if _starts_with_device_array(value) else value)
 
 
