@@ -1,5 +1,6 @@
 """What back ends share when a task runs in another process."""
 
+import array
 import inspect
 import os
 import time
@@ -61,7 +62,8 @@ def has_out(function: Callable[..., Any], kind: str, args: tuple[Any, ...], kwar
     """Whether a call gives an array as `out`, by keyword, by position or through `functools.partial`."""
     names = _remembered(_parameters, _parameter_names, function)[kind != "cpu" :]
     out = (unwrap(function)[2] | dict(zip(names, args, strict=False)) | kwargs).get("out")
-    return any(hasattr(each, "shape") for each in (out if isinstance(out, tuple) else (out,)))
+    outs = out if isinstance(out, tuple) else (out,)
+    return any(hasattr(each, "shape") or isinstance(each, bytearray | array.array) for each in outs)
 
 
 def functions_for(task: Task, kind: str) -> Iterable[Callable[..., Any]]:

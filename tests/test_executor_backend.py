@@ -176,6 +176,11 @@ def test_out_on_an_unknown_executor_of_processes_is_refused_or_goes_elsewhere(pr
     assert out.tolist() == [2, 2]
 
 
+def test_a_buffer_as_out_is_refused_by_a_process_pool(processes):
+    with ds.FixedResourcePolicy([processes]) as policy, pytest.raises(ds.NoResourceError, match="out="):
+        policy.submit(ds.Task("increment", cpu=increment), out=bytearray(2))
+
+
 def test_a_task_in_this_process_sees_a_copy_of_its_callers_context_variables(queue):
     request = contextvars.ContextVar("request")
     task = ds.Task("swap", cpu=lambda: request.set("new").old_value, opencl=lambda queue: request.get())
