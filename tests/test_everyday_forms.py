@@ -50,6 +50,19 @@ def _(resource, x):
     return "tiled"
 
 
+class Scaler:
+    factor = 3
+    borrowed = square
+
+    @ds.task(work=lambda self, x: self.factor * x, accepts=lambda resource, self, x: None)
+    def scale(self, x):
+        return self.factor * x
+
+    @scale.register("manual")
+    def _(resource, self, x):
+        return resource, self.factor * x
+
+
 @pytest.fixture
 def policy():
     with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, ds.EarliestFinishPolicy([a, b]) as policy:
@@ -73,10 +86,20 @@ def test_register_adds_variants_to_the_task_itself(manual):
     assert (submission.variant, submission.result(0), _("a", 1)) == ("default", "plain", "tiled")
 
 
+def test_a_decorated_method_takes_its_instance(policy, manual):
+    scaler = Scaler()
+    assert scaler.scale(2) == policy.enqueue(scaler.scale.options(priority=1), 2).result() == 6
+    assert (policy.submit_and_wait(Scaler.scale, scaler, 2), scaler.borrowed(2)) == (6, 4)
+    submission = ds.RoundRobinPolicy(["a"], backend=manual).submit(scaler.scale, 2)
+    manual.finish()
+    assert submission.result(0) == ("a", 6)
+
+
 def test_a_decorated_task_pickles():
     assert pickle.loads(pickle.dumps(square)) is square
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, ds.FixedResourcePolicy([pool]) as policy:
         assert policy.submit_and_wait(square.options(priority=1), 4) == 16
+        assert policy.submit_and_wait(Scaler().scale, 4) == 12
         with ds.AutoTunePolicy([pool]) as tuning:
             ran = [tuning.submit(negate, 1) for _ in range(6)]
     assert {(each.variant, each.result()) for each in ran} == {("default", -1), ("subtracted", -1)}
@@ -111,6 +134,9 @@ def test_shutting_the_executor_down_ends_its_own_work_and_no_other(policy):
 def test_a_plain_function_given_to_submit_explains_itself(policy):
     with pytest.raises(TypeError, match=r"sort is not a Task.*first argument"):
         policy.submit_and_wait(np.sort, np.ones(3))
+    with pytest.raises(ValueError, match="norm is not a Task"):
+        policy.submit_and_wait(np.linalg.norm, np.eye(2))
+    assert not hasattr(policy.submit(lambda x: int("x")).exception(), "__notes__")
     assert not hasattr(policy.submit(lambda executor: executor.nothing).exception(), "__notes__")
 
 

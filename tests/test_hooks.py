@@ -105,7 +105,7 @@ def test_a_broken_is_fault_is_logged_and_loses_no_error(caplog):
 
 
 def test_an_authors_own_attributes_collide_with_nothing_in_the_bases():
-    everyday = ["now", "clock", "call", "lock", "queue", "state", "_lock", "_call", "_release", "_resources"]
+    everyday = ["now", "clock", "call", "lock", "queue", "state", "_lock", "_call", "_resources", "_watchers"]
 
     class Backend(ManualBackend):
         pass
@@ -117,7 +117,8 @@ def test_an_authors_own_attributes_collide_with_nothing_in_the_bases():
         setattr(Backend, name, 0)
         setattr(Policy, name, 0)
     backend = Backend()
-    with Policy(["a"], backend=backend) as policy:
+    with Policy(["a"], backend=backend) as policy, ds.Trace(policy):
+        policy._watchers = None
         submission = policy.submit(TASK)
         backend.finish()
     assert submission.result() == "a"

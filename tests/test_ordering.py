@@ -12,7 +12,7 @@ from manual import Caller, ManualBackend, counts, eventually, manual_task
 
 import dselect as ds
 from dselect.core import sorted_set
-from dselect.testing import SimulatedDevice, Simulator
+from dselect.testing import SimulatedDevice, Simulator, check_backend
 
 TASK = manual_task(lambda resource, *args: args)
 
@@ -48,13 +48,34 @@ class Worker(ds.BackendBase):
                 job.fail(error)
 
 
-@pytest.fixture(params=["thread pool", "own back end"])
+class Claiming(Worker):
+    """The manual's other way: it queues every job, and calls each task's function itself."""
+
+    claims_jobs = True
+
+    def handover_limit(self, resource):
+        return None
+
+    def serve(self):
+        for job in iter(self.jobs.get, None):
+            try:
+                if job.claim():
+                    job.finish(
+                        job.run()
+                        if job.is_launcher
+                        else job.call(job.implementation, *job.args, **job.kwargs)
+                    )
+            except Exception as error:
+                job.fail(error)
+
+
+@pytest.fixture(params=[ThreadPoolExecutor, Worker, Claiming])
 def one_worker(request):
-    if request.param == "thread pool":
+    if request.param is ThreadPoolExecutor:
         with ThreadPoolExecutor(1) as pool:
             yield {"resources": [pool]}
     else:
-        yield {"resources": ["w"], "backend": (worker := Worker())}
+        yield {"resources": ["w"], "backend": (worker := request.param())}
         worker.jobs.put(None)
 
 
@@ -98,6 +119,11 @@ def test_a_back_end_with_a_limit_gets_cancelling_and_nested_waits(one_worker):
         outer.add_done_callback(lambda done: ran.append(policy.submit_and_wait(factorial, 3)))
         release.set()
     assert (outer.result(), ran, counts(policy)) == (24, [6], (11, 10, 0, 1, 0))
+
+
+def test_a_back_end_that_claims_every_job_and_calls_it_itself_conforms():
+    check_backend(backend := Claiming(), "w")
+    backend.jobs.put(None)
 
 
 def test_a_back_end_without_the_setting_gets_each_job_at_once(manual):

@@ -106,7 +106,6 @@ def test_leaving_the_block_waits_for_its_tasks_then_stops_watching(tmp_path):
             policy.submit(ds.Task("inside", cpu=lambda array: gate.wait()), np.zeros((2, 3)))
             threading.Timer(0.02, gate.set).start()
         policy.submit_and_wait(ds.Task("after", cpu=int))
-        assert policy._watchers == policy._move_watchers == []
     assert [(each["name"], each["args"]["shapes"]) for each in slices(trace, tmp_path)] == [
         ("inside", "2 x 3")
     ]

@@ -1,6 +1,5 @@
 """Runs tasks and launchers on the devices of Dask workers."""
 
-import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
@@ -95,7 +94,6 @@ class DaskBackend(BackendBase):
 def _run_task(resource: DaskResource, job: Job) -> None:
     if not job.claim():
         return
-    job.started_at = time.perf_counter()
     try:
         call = RemoteCall(job.task.name, job.implementation, job.args, job.kwargs, job.task.staged)
         ran = job.call(resource.run, call)

@@ -14,7 +14,7 @@ from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler, transition
 from dselect.core.selection import ENDED, READY
 
-# Their records take about 2 GB. A program that gets here makes tasks faster than they can ever run.
+# Their records take 2 GB, or twice that in a thread pool's queue.
 MAX_UNFINISHED_TASKS = 1 << 20
 
 

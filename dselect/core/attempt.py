@@ -65,7 +65,7 @@ class Attempt(Job):
         self._inline: tuple[int, Agenda] | None = None
         """The thread that is inside the back end's `submit` with it, and that one's agenda."""
         self._ran_on = 0
-        """The thread that has called `run`, and so is one of the resource's workers."""
+        """The thread that has called `run` or `call`, and so is one of the resource's workers."""
         self.bind(record)
 
     def bind(self, record: Record) -> None:
@@ -75,7 +75,7 @@ class Attempt(Job):
         self.arrays = record.arrays
         call = record if record.arrays is None or not self.has_arrays else record.arrays
         self.args, self.kwargs = call.args, call.kwargs
-        self.context = record.context.copy()
+        self.context = record.context
         if record.is_launcher:
             self.implementation = task
         elif record.variant is None:
@@ -157,17 +157,21 @@ class Attempt(Job):
     # The interface of `Job`.
 
     def claim(self) -> bool:
-        return self._owner.claim(self)
+        return not self.ended and (self.is_claimed or self._owner.claim(self))
 
     def run(self) -> Any:
-        if self.ended or not (self.is_claimed or self.claim()):
+        return self.call(self._invoke)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if local.scope is self:
+            return function(*args, **kwargs)
+        if not self.claim():
             return None
         candidate, outer = self.candidate, local.serving
-        if self.is_launcher or not candidate.can_take_back or (outer and outer[0] is candidate.target):
-            return self._call()
         try:
-            local.serving, self._ran_on = (candidate.target, None), threading.get_ident()
-            return self._call()
+            if candidate.can_take_back and not (self.is_launcher or (outer and outer[0] is candidate.target)):
+                local.serving, self._ran_on = (candidate.target, None), threading.get_ident()
+            return self._run_as_task(partial(function, *args, **kwargs) if args or kwargs else function)
         finally:
             local.serving = outer
 
@@ -175,12 +179,12 @@ class Attempt(Job):
         outer, local.serving = local.serving, (self.candidate.target, turn)
         try:
             with turn or threading.Lock():
-                if self.ended or not (self.is_claimed or self._owner.claim(self)):
+                if not self.claim():
                     return
                 if not self.has_arrays and self.arrays is not None:
                     self.arrays.bring_now(self.candidate.memory, self.target)
                     self.args, self.kwargs = self.arrays.args, self.arrays.kwargs
-                result = exposed(self._call)
+                result = exposed(self._run_as_task, self._invoke)
         except BaseException as error:
             self.fail(error)
         else:
@@ -239,21 +243,25 @@ class Attempt(Job):
 
     # Running and ending.
 
-    def _call(self) -> Any:
+    def _run_as_task(self, function: Callable[[], Any]) -> Any:
         outer = local.scope, local.parent
         self.started_at = self.candidate.read_clock()
         try:
             local.scope, local.parent = self, self.record.submission
-            if self.is_launcher:
-                return self._call_launcher()
-            call, states = self.backend.call_implementation, self.record.caller_states
-            if states is not None and (restore := states.get(id(self.backend))) is not None:
-                call = partial(_call_within, restore, call)
-            return self.context.run(call, self.target, self.implementation, self.args, self.kwargs)
+            return function() if self.is_launcher else self.context.copy().run(function)
         finally:
             local.scope, local.parent = outer
 
-    def _call_launcher(self) -> Any:
+    def _invoke(self) -> Any:
+        if self.is_launcher:
+            return self._invoke_launcher()
+        backend, states = self.backend, self.record.caller_states
+        if states is None or (manager_for := states.get(id(backend))) is None:
+            return backend.call_implementation(self.target, self.implementation, self.args, self.kwargs)
+        with manager_for(self.target):
+            return backend.call_implementation(self.target, self.implementation, self.args, self.kwargs)
+
+    def _invoke_launcher(self) -> Any:
         try:
             return self.implementation(self.resource, *self.args, **self.kwargs)
         except (KeyboardInterrupt, SystemExit) as interrupt:
@@ -291,11 +299,6 @@ class Attempt(Job):
             message = f"{self._backend_name} ended a job twice: call job.finish or job.fail exactly once"
             log.error(message)  # The caller is often a driver's thread, where an exception goes unseen.
             raise RuntimeError(message)
-
-
-def _call_within(manager_for: Callable[..., Any], call: Callable[..., Any], target: Any, *args: Any) -> Any:
-    with manager_for(target):
-        return call(target, *args)
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

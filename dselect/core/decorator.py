@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from dselect.core import keys
@@ -42,7 +43,8 @@ def task(function: Any = None, /, **options: Any) -> Any:
         )
     if inspect.iscoroutinefunction(function):
         raise TypeError(f"{function!r} is async, but a task runs on a worker: give an ordinary function")
-    made = _FunctionTask(options.pop("name", None) or qualified_name(function), cpu=function, **options)
+    name = options.pop("name", None)
+    made = _FunctionTask(qualified_name(function) if name is None else name, cpu=function, **options)
     made.take_place_of(function)
     return made
 
@@ -55,6 +57,28 @@ def qualified_name(function: Callable[..., Any]) -> str:
 
 class _FunctionTask(Task):
     """Pickle finds a function by its name, which the task has taken, or which is `_` and reused."""
+
+    _is_method = False
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        """A task that was made elsewhere is an attribute like any other."""
+        self._is_method |= self.__qualname__.rpartition(".")[0] == owner.__qualname__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Task:
+        """The same task, with `instance` before the arguments of each call."""
+        if instance is None or not self._is_method:
+            return self
+        bound = copy.copy(self)
+        bound._is_method = False
+        bound.implementations = {kind: _bind(f, instance, kind) for kind, f in self.implementations.items()}
+        bound.variants = {
+            kind: {name: _bind(function, instance, kind) for name, function in variants.items()}
+            for kind, variants in self.variants.items()
+        }
+        bound.work = self.work and partial(self.work, instance)
+        bound.key = self.key and partial(self.key, instance)
+        bound.accepts = self.accepts and partial(_call_on_resource, self.accepts, instance)
+        return bound
 
     def take_place_of(self, function: Any) -> None:
         self.__wrapped__, self.__doc__ = function, function.__doc__
@@ -93,6 +117,16 @@ class _FunctionTask(Task):
                     with suppress(AttributeError, TypeError):  # A bound method or a built-in.
                         function.__qualname__ = f"{self.__qualname__}.{name}"
                         function.__module__ = self.__module__
+
+
+def _bind(function: Callable[..., Any], instance: object, kind: str) -> Callable[..., Any]:
+    return partial(function, instance) if kind == "cpu" else partial(_call_on_resource, function, instance)
+
+
+def _call_on_resource(
+    function: Callable[..., Any], instance: object, resource: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return function(resource, instance, *args, **kwargs)
 
 
 def _bearer_of_name(value: Any) -> object:

@@ -26,13 +26,17 @@ class Job(Scope, ABC):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     context: Context
-    """A copy of the caller's context variables."""
+    """The caller's context variables. Each attempt runs in a copy."""
     started_at: float
     ended: bool
 
     @abstractmethod
     def run(self) -> Any:
         """Call the launcher or the task's implementation, and return its value."""
+
+    @abstractmethod
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `run`, for a back end that runs the task through a function of its own."""
 
     @abstractmethod
     def finish(

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from dselect.core.errors import warn
 from dselect.core.failures import add_note
-from dselect.core.keys import launcher_name
+from dselect.core.keys import launcher_name, unwrap
 from dselect.core.selection import Candidate
 
-_RESOURCE_PARAMETER = re.compile(r"_|q|r|ex|dev|.*(resource|queue|executor|pool|device|stream|worker).*")
+_RESOURCE_PARAMETER = re.compile(r"_|q|r|ex|dev|.*(resource|queue|executor|pool|device|stream|worker|gpu).*")
+# None of their functions is meant as a launcher, whatever it raises.
+_ARRAY_LIBRARIES = {"numpy", "scipy", "torch"}
 
 # Fewer or shorter launches than this are no sign of a burst that could have been shared.
 BLOCKING_LAUNCHES = 8
@@ -21,7 +24,9 @@ BLOCKING_SECONDS = 0.01
 
 def explain_mistake(launcher: Callable[..., Any], resource: Any, error: Exception) -> None:
     """An ordinary function gets the resource in place of its first argument, and complains of that."""
-    if not isinstance(error, TypeError | AttributeError | IndexError):
+    package = str(getattr(unwrap(launcher)[0], "__module__", "")).partition(".")[0]
+    is_library = package in _ARRAY_LIBRARIES or package in sys.stdlib_module_names
+    if not (is_library or isinstance(error, TypeError | AttributeError | IndexError)):
         return
     try:
         first = next(iter(inspect.signature(launcher).parameters), "")

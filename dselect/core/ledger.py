@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Protocol
 
@@ -23,14 +23,21 @@ class Listener(Protocol):
     def report_move_impl(self, request: Request, move: MoveReport) -> None: ...
 
 
+class Watcher(Protocol):
+    """Hears of every ending and move, whatever reports the policy takes."""
+
+    def task_ended(self, outcome: Outcome) -> None: ...
+
+    def move_ended(self, request: Request, move: MoveReport) -> None: ...
+
+
 class Ledger:
     """Every `open` is followed by one `close` or `undo`. The caller holds the policy's lock."""
 
     def __init__(self, policy: Listener) -> None:
         self._policy = policy
         self.health = Health()
-        self.watchers: list[Callable[[Outcome], None]] = []
-        self.move_watchers: list[Callable[[Request, MoveReport], None]] = []
+        self.watchers: list[Watcher] = []
         self.subscribe(Report(0))
 
     def subscribe(self, reports: Report) -> None:
@@ -78,7 +85,7 @@ class Ledger:
             if self._wants_completion:
                 self._report(Outcome(_COMPLETION, *facts))
             for watcher in tuple(self.watchers):
-                ask(watcher, Outcome(_COMPLETION, *facts))
+                ask(watcher.task_ended, Outcome(_COMPLETION, *facts))
 
     def undo(self, record: Record) -> None:
         """Take back a placement that has not run. The policy hears of a cancellation; `stats` of nothing."""
@@ -110,8 +117,9 @@ class Ledger:
         return self.health.awake(eligible, eligible[0].backend.read_clock())
 
     def report_move(self, record: Record, move: MoveReport) -> None:
-        for hear in (self._policy.report_move_impl, *self.move_watchers):
-            ask(hear, record, move)
+        ask(self._policy.report_move_impl, record, move)
+        for watcher in tuple(self.watchers):
+            ask(watcher.move_ended, record, move)
 
     def _vacate(self, record: Record) -> tuple[Candidate, float]:
         candidate = record.candidate

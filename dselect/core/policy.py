@@ -14,6 +14,7 @@ from dselect.core.closing import Closer, SubmissionGroup
 from dselect.core.executor import PolicyExecutor
 from dselect.core.graph import Graph
 from dselect.core.interrupts import shielded
+from dselect.core.ledger import Watcher
 from dselect.core.lifecycle import Phase
 from dselect.core.lookahead import results_in_order
 from dselect.core.resources import Capacity, ResourceOptions, Resources, ResourceSet, ResourceStats
@@ -86,8 +87,6 @@ class PolicyBase(ABC):
         self.__scheduler = Scheduler(self, plans=type(self).plan_impl is not PolicyBase.plan_impl)
         self.__admission = Admission(self.__scheduler, submit_timeout)
         self.__closer = Closer(self.__scheduler, self.close, self.close_impl)
-        self._watchers = self.__scheduler.ledger.watchers
-        self._move_watchers = self.__scheduler.ledger.move_watchers
         if resources is not DEFERRED:
             self.initialize(resources)
 
@@ -287,6 +286,11 @@ class PolicyBase(ABC):
             await self.aclose()
         else:  # Cancelled, which is also how Ctrl-C reaches a coroutine.
             self.__closer.interrupt()
+
+    @staticmethod
+    def _watchers_of(policy: PolicyBase) -> list[Watcher]:
+        """For traces. Static, so that a subclass's own attributes cannot get in its way."""
+        return policy.__scheduler.ledger.watchers
 
     def __resources(self) -> ResourceSet:
         try:

@@ -56,8 +56,7 @@ class Trace:
                 memories.difference_update(*(other.memories for other in self._followers))
                 follower = _Follower(self, len(self._followers), policy, label, memories)
                 self._followers.append(follower)
-                policy._watchers.append(follower.task_ended)
-                policy._move_watchers.append(follower.move_ended)
+                PolicyBase._watchers_of(policy).append(follower)
                 for memory in memories:
                     memory.watchers.append(follower.other_move_ended)
 
@@ -80,8 +79,7 @@ class Trace:
             if not self._is_closed:
                 self._is_closed = True
                 for follower in self._followers:
-                    follower.policy._watchers.remove(follower.task_ended)
-                    follower.policy._move_watchers.remove(follower.move_ended)
+                    PolicyBase._watchers_of(follower.policy).remove(follower)
                     for memory in follower.memories:
                         memory.watchers.remove(follower.other_move_ended)
 
