@@ -184,11 +184,11 @@ class Attempt(Job):
                 if not self.has_arrays and self.arrays is not None:
                     self.arrays.bring_now(self.candidate.memory, self.target)
                     self.args, self.kwargs = self.arrays.args, self.arrays.kwargs
-                result = exposed(self._run_as_task, self._invoke)
+                results = [exposed(self._run_as_task, self._invoke)]
         except BaseException as error:
             self.fail(error)
         else:
-            self.finish(result)
+            self.finish(results.pop())  # A variable would keep a device's array allocated past its eviction.
         finally:
             local.serving = outer
 
