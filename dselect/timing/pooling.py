@@ -115,7 +115,8 @@ def _beliefs(family: Family, case: Case, profiles: Sequence[Profile]) -> dict[st
         if basis is Basis.NOTHING:
             continue
         if basis is Basis.SAME_CALLS:
-            variance = family.scatter.of_repeats / min(case.series[profile].runs, _MOST_TIMINGS)
+            averaged = max(case.series[profile].runs - 2, 1)  # A series may drop its first two timings.
+            variance = family.scatter.of_repeats / min(averaged, _MOST_TIMINGS)
         elif (first := profile.first_run_seconds(case)) and first < _LIKELY_BUILD * seconds:
             seconds, variance = first, family.scatter.of_repeats
         elif basis is Basis.DISTANT_CALLS:

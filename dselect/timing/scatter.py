@@ -4,7 +4,7 @@ import math
 
 _RECENT_TIMINGS = 32
 # A miss by more than this factor counts as this factor, so that one build does not make a task erratic.
-_WORST_MISS = math.log(4.0)
+_WORST_MISS = math.log(8.0)
 
 
 class Scatter:
