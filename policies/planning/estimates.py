@@ -42,6 +42,7 @@ class Estimate:
     is_known: bool  # Whether the task has run anywhere.
     is_distant: bool  # Whether it has, but only at very different sizes.
     family: Family
+    size: float  # Orders the calls of that family; 0 if unknown.
     version: tuple[int, int]  # Of all estimates, and of the family's.
 
     def doubt_on(self, candidate: Candidate) -> float:
@@ -130,5 +131,6 @@ class Estimator:
             is_known=bool(tried),
             is_distant=is_distant,
             family=family,
+            size=case.size or 0.0,
             version=(self._version, family.changes),
         )

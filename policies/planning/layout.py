@@ -11,6 +11,7 @@ from dselect.policies.planning.costs import Costs
 from dselect.policies.planning.pending import Node
 from dselect.policies.planning.timeline import Timeline
 from dselect.policies.planning.window import Window
+from dselect.timing.transfers import Links
 
 # A plan lays out about this many tasks per worker, and prefetches for each resource's first few.
 ROUNDS = 4.0
@@ -40,8 +41,8 @@ class Choice(NamedTuple):
 class Layout:
     """Whoever takes a choice from it tries to place the task, and tells the timeline how that went."""
 
-    def __init__(self, window: Window, timeline: Timeline, costs: Costs) -> None:
-        self._window, self._timeline, self._costs = window, timeline, costs
+    def __init__(self, window: Window, timeline: Timeline, links: Links) -> None:
+        self._window, self._timeline, self._costs = window, timeline, Costs(window, timeline, links)
 
     def choices(self) -> Iterator[Choice]:
         timeline, costs, rounds = self._timeline, self._costs, 0.0
@@ -61,8 +62,27 @@ class Layout:
             if request.arrays is None and not timeline.is_any_open():
                 return
             if rounds >= ROUNDS or laid_out.total() >= MOST_LAID_OUT:
-                break
-        yield from self._choices_for_idle()
+                return
+
+    def choices_for_idle(self) -> Iterator[Choice]:
+        """A resource that is soonest for nothing can still take on what nobody needs for a while."""
+        first = next(iter(self._window), None)
+        if first is None:
+            return
+        without_work = set()
+        for candidate in list(self._timeline.idle):
+            # Twins need only one search, unless they have turned out to differ.
+            seconds = first.estimate.seconds.get(candidate)
+            kind = (candidate.identity, candidate.memory, round(math.log2(seconds))) if seconds else candidate
+            while candidate in self._timeline.idle and kind not in without_work:
+                node = self._best_suited(candidate)
+                if node is None:
+                    without_work.add(kind)
+                    break
+                yield Choice(node, candidate, SUITED)
+                self._costs.forget_moves()
+                if node.request.is_ready:  # The resource was not on offer.
+                    break
 
     def _lay_out(self, node: Node, candidate: Candidate, finish: float, *, is_next: bool) -> None:
         self._timeline.lay_out(candidate, node.estimate.seconds[candidate], finish)
@@ -89,36 +109,24 @@ class Layout:
                 return Choice(other, candidate, SUITED)
         return Choice(node, candidate, SOONEST)
 
-    def _choices_for_idle(self) -> Iterator[Choice]:
-        """A resource that is soonest for nothing can still take on what nobody needs for a while."""
-        first = next(iter(self._window), None) if self._timeline.idle else None
-        if first is None:
-            return
-        without_work = set()
-        for candidate in list(self._timeline.idle):
-            # Twins need only one search, unless they have turned out to differ.
-            seconds = first.estimate.seconds.get(candidate)
-            kind = (candidate.identity, candidate.memory, round(math.log2(seconds))) if seconds else candidate
-            while candidate in self._timeline.idle and kind not in without_work:
-                node = self._best_suited(candidate)
-                if node is None:
-                    without_work.add(kind)
-                    break
-                yield Choice(node, candidate, SUITED)
-                self._costs.forget_moves()
-                if node.request.is_ready:  # The resource was not on offer.
-                    break
-
     def _least_to_lose(self, candidate: Candidate, node: Node) -> Node | None:
         """Until models can be compared: the smallest call of a known task, or else the least urgent."""
         estimate, timeline = node.estimate, self._timeline
         is_guess = estimate.blind and (estimate.is_distant or not estimate.is_known)
         if not (is_guess and timeline.has_models and timeline.is_probing()):
             return None
-        others = [each for each in self._as_urgent(node) if self._costs.is_allowed(each, candidate)]
+        if node.rank is not None and node.rank.peers == 1:
+            return None  # If every task is one of a kind, they never can be.
+        others = [
+            each for each in islice(self._as_urgent(node), CHOICE) if self._costs.is_allowed(each, candidate)
+        ]
+        if not others:
+            return None
         if estimate.is_distant:
             return min(others, key=lambda each: each.estimate.seconds[candidate])
-        return others[:CHOICE][-1]
+        last = others[-1].estimate
+        alike = [each for each in reversed(others) if each.estimate.family is last.family]
+        return min(alike, key=lambda each: each.estimate.size)
 
     def _held_chain(self, candidate: Candidate, node: Node) -> Node | None:
         """If `node` would open a chain there: one that is too costly to move, and so should end first."""

@@ -1,5 +1,6 @@
 """Places enqueued tasks as late as it can, so that each choice is made with all that is known by then."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from dselect.core.graph import Graph
@@ -113,13 +114,24 @@ class Planner:
         self._estimator.note_end(decision, forecast, has_changed)
 
     def _is_news(self, request: Request, graph: Graph) -> bool:
-        """Behind a long queue of its like, a new task need only be looked at once the arrivals pause."""
+        """Behind a long queue of its like, a new task need only be looked at once the arrivals pause.
+
+        So does one that could only be placed blind, since a smaller one may be about to arrive.
+        """
+        if request.is_ready and request.work is not None and len(request.eligible) > 1 and self._is_blind():
+            graph.replan_in(0.0)
+            return False
         if not request.is_ready or len(graph) <= CHOICE or self._pending.is_urgent(request):
             return True
         if any(each.in_flight < each.concurrency for each in request.eligible):
             graph.replan_in(0.0)
             return len(request.eligible) < len(self._candidates) or not self._schedule.bookings
         return False
+
+    def _is_blind(self) -> bool:
+        """Whether models differ, and the oldest task in flight is to bring a first timing."""
+        oldest = next(iter(self._schedule.bookings.values()), None)
+        return len(self._schedule.by_identity) > 1 and oldest is not None and oldest.forecast.seconds == math.inf
 
     def _lay_out(self, graph: Graph, first: Request) -> Iterator[Request]:
         timeline = Timeline(self._candidates, self._schedule, self._tails, first.priority)
@@ -132,26 +144,35 @@ class Planner:
             graph.replan_in(min(seconds, BLIND_WAIT_SECONDS) if timeline.has_waited_for_probe else seconds)
 
     def _place(self, graph: Graph, timeline: Timeline) -> Iterator[Request]:
+        for choice in self._choices(graph, timeline):
+            self._choice, request = choice, choice.node.request
+            yield request
+            if (booking := self._schedule.bookings.get(request)) is None:
+                timeline.refused.add((request, choice.candidate))
+                continue
+            timeline.note_placed(booking)
+            if not timeline.is_any_open() and list(graph.changes()) == [request]:
+                return  # A chain has gone on, and all else is as in the plan before.
+
+    def _choices(self, graph: Graph, timeline: Timeline) -> Iterator[Choice]:
+        """The first tasks may all be for busy resources, with some for the idle ones far behind."""
         on: list[Candidate] | None = None
         while True:
             window = Window(graph, self._pending, timeline, on)
-            for choice in Layout(window, timeline, Costs(window, timeline, self._model.links)).choices():
-                self._choice, request = choice, choice.node.request
-                yield request
-                if (booking := self._schedule.bookings.get(request)) is None:
-                    timeline.refused.add((request, choice.candidate))
-                    continue
-                timeline.note_placed(booking)
-                if not timeline.is_any_open() and list(graph.changes()) == [request]:
-                    return  # A chain has gone on, and all else is as in the plan before.
-            # The first tasks may all be for busy resources, with some for the idle ones far behind.
-            first = next(iter(window), None) if timeline.idle else None
-            if first is None or len(first.request.eligible) == len(self._candidates):
-                return
+            layout = Layout(window, timeline, self._model.links)
+            yield from layout.choices()
+            if not timeline.idle or (first := next(iter(window), None)) is None:
+                break
             served = set(first.request.eligible)
-            on = [each for each in on or timeline.idle if each in timeline.idle and each not in served]
-            if not on:
-                return
+            unserved = [each for each in on or timeline.idle if each in timeline.idle and each not in served]
+            if not unserved:
+                break
+            on = unserved
+        if timeline.idle:
+            if on is not None:
+                window = Window(graph, self._pending, timeline, timeline.idle)
+                layout = Layout(window, timeline, self._model.links)
+            yield from layout.choices_for_idle()
 
     def _choose_alone(self, graph: Graph, request: Request) -> Choice:
         node = self._pending.node(request)
