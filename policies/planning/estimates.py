@@ -19,6 +19,8 @@ UNTRIED_DOUBT = 2.0
 DISTANT_DOUBT = 8.0
 # Without `work`, any new key may be of such a size, if new keys have been off by this factor.
 _ERRATIC_DOUBT = 2.5
+# However widely times scatter, five in six stay under this many times their mean, if they are log-normal.
+_MOST_DOUBT = 1.65
 
 # Estimates are made anew once the timings have grown by this share, or by this number.
 _STALE_SHARE = 0.125
@@ -119,6 +121,7 @@ class Estimator:
         is_repeat = any(each.has_succeeded(case) for each in profiles)
         doubt = math.exp(math.sqrt(family.scatter.of_repeats if is_repeat else family.scatter.of_new_keys))
         is_unsized = case.work is None and not is_repeat and doubt > _ERRATIC_DOUBT
+        doubt = min(doubt, _MOST_DOUBT)
         fastest = min(seconds, key=seconds.__getitem__)
         return Estimate(
             seconds=seconds,
