@@ -135,9 +135,9 @@ def _is_worth_a_trial(decision: Decision, rival: Forecast, best: Forecast, can_a
     elif rival.basis is Basis.DISTANT_CALLS:
         # Cheap steps up in size usually settle the matter. Where none comes, a common size is worth a leap.
         anchor = best.profile.curve.anchor_in(case.cell)
-        if anchor is not None and anchor.series.runs >= _COMMON_SIZE_RUNS:
-            return True
-        if min(rival.seconds - best.seconds, LIKELY_REGRET * best.seconds) > family.spent_seconds:
+        is_common = anchor is not None and anchor.series.runs >= _COMMON_SIZE_RUNS
+        regret_seconds = min(rival.seconds - best.seconds, LIKELY_REGRET * best.seconds)
+        if not is_common and regret_seconds > family.spent_seconds:
             return False
     return can_afford(rival, best)
 

@@ -13,9 +13,7 @@ from dselect.timing.forecast import Forecast
 from dselect.timing.model import MAX_TASKS, Model
 from dselect.timing.pooling import Pool
 
-# How many times as long a call may take: on a model that has never run its task, and at a size that no
-# resource has come near.
-UNTRIED_DOUBT = 2.0
+# How many times as long a call may take, at a size that no resource has come near.
 DISTANT_DOUBT = 8.0
 # Without `work`, any new key may be of such a size, if new keys have been off by this factor.
 _ERRATIC_DOUBT = 2.5
@@ -46,9 +44,6 @@ class Estimate:
     family: Family
     size: float  # Orders the calls of that family; 0 if unknown.
     version: tuple[int, int]  # Of all estimates, and of the family's.
-
-    def doubt_on(self, candidate: Candidate) -> float:
-        return self.doubt * UNTRIED_DOUBT if candidate in self.untried else self.doubt
 
 
 class Estimator:

@@ -177,7 +177,7 @@ class Layout:
         """How long before it is needed it would end there, if it took longer than expected."""
         estimate, due = node.estimate, self._window.due_seconds(node)
         run = estimate.seconds[candidate]
-        spare = due - run * estimate.doubt_on(candidate) * self._costs.rare_doubt(node)
+        spare = due - run * estimate.doubt * self._costs.rare_doubt(node)
         return spare if spare >= 0 and self._costs.is_allowed(node, candidate) else -math.inf
 
     def _excess(self, node: Node, candidate: Candidate) -> float:

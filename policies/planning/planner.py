@@ -130,8 +130,9 @@ class Planner:
 
     def _is_blind(self) -> bool:
         """Whether models differ, and the oldest task in flight is to bring a first timing."""
-        oldest = next(iter(self._schedule.bookings.values()), None)
-        return len(self._schedule.by_identity) > 1 and oldest is not None and oldest.forecast.seconds == math.inf
+        if len(self._schedule.by_identity) == 1 or not self._schedule.bookings:
+            return False
+        return next(iter(self._schedule.bookings.values())).forecast.seconds == math.inf
 
     def _lay_out(self, graph: Graph, first: Request) -> Iterator[Request]:
         timeline = Timeline(self._candidates, self._schedule, self._tails, first.priority)
