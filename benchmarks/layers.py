@@ -46,6 +46,12 @@ class Network:
             hidden = epilogue(hidden @ np.asarray(weights))
         return hidden
 
+    def bare_products(self) -> None:
+        """The arithmetic alone, in NumPy, on the cores that the remote device has too."""
+        out = np.empty_like(self.input)
+        for weights, _ in self.layers:
+            np.matmul(self.input, np.asarray(weights), out)
+
     def _run(self, **options: bool) -> np.ndarray:
         hidden = self.input
         for weights, epilogue in self.layers:
@@ -58,12 +64,12 @@ def link_bytes() -> int:
     return next(int(row[1]) for row in rows if row[0] == "lo:")
 
 
-def measure(network: Network, name: str, release_seconds: float | None, count_bytes: bool) -> list[Figure]:
+def measure(network: Network, name: str, release_seconds: float | None, is_remote: bool) -> list[Figure]:
     ways = {"kept": network.kept, "host-to-host": network.returned}
     expected = network.in_numpy()
     for run in ways.values():
         np.testing.assert_allclose(run(), expected, atol=1e-4 * expected.max())
-    kept, returned = interleaved(ways, warm_up=False).values()
+    kept, returned, bare = interleaved({**ways, "bare": network.bare_products}, warm_up=False).values()
 
     def speed(against: str, seconds: float, target: float | None = None) -> Figure:
         note = f"{1e3 * kept:.1f} ms against {1e3 * seconds:.1f} ms"
@@ -72,7 +78,9 @@ def measure(network: Network, name: str, release_seconds: float | None, count_by
     figures = [speed("host-to-host calls", returned)]
     if release_seconds:
         figures.append(speed("the release's", release_seconds, 3))
-    for way, run in ways.items() if count_bytes else ():
+    if is_remote:
+        figures.append(speed("NumPy's bare products, with no link", bare))
+    for way, run in ways.items() if is_remote else ():
         before = link_bytes()
         run()
         trips = (link_bytes() - before) / (2 * network.input.nbytes)
