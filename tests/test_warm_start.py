@@ -139,3 +139,16 @@ def test_one_bad_day_does_not_keep_short_jobs_off_the_fast_device(session, bad_d
         with session(devices(cpu=1.0, gpu=2.0 if day == bad_day else 0.05)) as rig:
             places = rig.repeat(60)
     assert places.count("gpu") >= 58
+
+
+@pytest.mark.parametrize(("bad_day", "is_burst"), [(0, False), (1, False), (1, True)])
+def test_after_a_bad_day_every_size_returns_to_the_fast_device(session, bad_day, is_burst):
+    for day in range(11 if bad_day == 0 else 6):
+        pace = 2.0 if day == bad_day else 0.05
+        with session(devices(cpu=float, gpu=lambda size, pace=pace: pace * size)) as rig:
+            for size in (1, 2, 5) * 20:
+                rig.policy.enqueue(SIZED, size)
+                if not is_burst:
+                    rig.simulator.drain()
+            rig.simulator.drain()
+    assert rig.policy.stats()["gpu"].completed >= 50

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from dselect.core.selection import Candidate
@@ -22,6 +23,9 @@ from dselect.timing.transfers import Links, Route, TransferCurve
 TRUSTED_CALLS = 512
 # A slowdown may have been one bad day, so it is checked much sooner.
 _CALLS_AFTER_SLOWDOWN = 16
+# One look speaks for one key only. So a timing that has grown this much is stored with no runs, as doubted,
+# as are all of a device that has recovered. Each gets a trial where its device would lose by it.
+_DOUBTED_GROWTH = 2.0
 
 # Besides one row per key there are these. Their keys are part of the file format, and no call's key is
 # spelled like them, since text in a key is quoted.
@@ -47,6 +51,7 @@ class Archive:
                 self._stored[row.task, row.version, row.device][row.key] = row
         self._runs: dict[tuple[Family, Case, Profile], int | None] = {}
         self._moves: dict[tuple[Route, int], TransferCurve] = {}
+        self._recovered: weakref.WeakSet[Profile] = weakref.WeakSet()
         self._store.autosave(self._collect)
 
     def close_with(self, owner: object) -> None:
@@ -70,7 +75,7 @@ class Archive:
         family.stored_as = task.name, task.version if isinstance(task.version, str) else version
         for profile, rows in self._rows(family):
             for row in rows.values():
-                _restore_row(family, profile, row)
+                _restore_row(family, profile, row, rows)
             if profile.is_timed:
                 look = rows.get(SECOND_LOOK)
                 family.rechecks.trust(profile, min(look.runs, TRUSTED_CALLS) if look else TRUSTED_CALLS)
@@ -82,7 +87,7 @@ class Archive:
         for profile, rows in stored:
             row = rows.get(key)
             if row is not None and split_work(row.work or None) == (family.axes, case.work):
-                profile.restore(case, row.seconds, row.runs)
+                profile.restore(case, _series(row, rows))
                 family.relate_sizes(profile, case)
 
     def note_run(self, family: Family, case: Case, profile: Profile, transfer_bytes: int | None) -> None:
@@ -111,9 +116,10 @@ class Archive:
             (family, case, profile), transfer_bytes = self._runs.popitem()
             families.add(family)
             for content in _contents(family, case, profile, transfer_bytes):
-                rows += self._rows_of(family, profile, *content)
+                rows += [self._with_doubt(row, profile) for row in self._rows_of(family, profile, *content)]
         for family in families:
             rows += self._second_looks(family)
+            rows += self._outdated(family)
         for _ in range(len(self._moves)):
             (route, nbytes), curve = self._moves.popitem()
             rows += [Timing(MOVES, route[0], route[1], *content) for content in _transfer(curve, nbytes)]
@@ -127,6 +133,21 @@ class Archive:
                 calls = _CALLS_AFTER_SLOWDOWN if profile.has_slowed else TRUSTED_CALLS
             if profile.typical:
                 yield from self._rows_of(family, profile, SECOND_LOOK, (), profile.typical.seconds, calls)
+
+    def _with_doubt(self, row: Timing, profile: Profile) -> Timing:
+        old = self._stored.get((row.task, row.version, row.device), {}).get(row.key)
+        if old is None:
+            return row
+        has_grown = row.seconds > _DOUBTED_GROWTH * old.seconds
+        is_outdated = profile.has_recovered and _DOUBTED_GROWTH * row.seconds > old.seconds
+        is_unchecked = not old.runs and row.runs <= 1
+        return replace(row, runs=0) if has_grown or is_outdated or is_unchecked else row
+
+    def _outdated(self, family: Family) -> Iterator[Timing]:
+        for profile, rows in self._rows(family):
+            if profile.has_recovered and profile not in self._recovered:
+                self._recovered.add(profile)
+                yield from (replace(row, runs=0) for row in rows.values() if row.key != SECOND_LOOK)
 
     def _rows_of(
         self, family: Family, profile: Profile, key: str, work: tuple[float, ...], seconds: float, runs: int
@@ -180,7 +201,13 @@ def _spell_cell(work: tuple[float, ...]) -> str:
     )
 
 
-def _restore_row(family: Family, profile: Profile, row: Timing) -> None:
+def _series(row: Timing, rows: _Rows) -> Series:
+    """Doubts wait for the look that follows a slowdown."""
+    is_waiting = SECOND_LOOK in rows and 0 < rows[SECOND_LOOK].runs <= _CALLS_AFTER_SLOWDOWN
+    return Series(row.seconds, runs=max(row.runs, 1), doubt=1.0 if row.runs or is_waiting else 0.0)
+
+
+def _restore_row(family: Family, profile: Profile, row: Timing, rows: _Rows) -> None:
     if row.key.startswith(_TRANSFER_NEAR):
         if len(row.work) == 1:
             profile.record_transfer(row.work[0], row.seconds, runs=max(row.runs, 2))
@@ -191,4 +218,4 @@ def _restore_row(family: Family, profile: Profile, row: Timing) -> None:
     if profile.typical is None or row.key == _ANY_CALL:
         profile.set_typical(Series(row.seconds, runs=max(row.runs, 2)))
     if work is not None:
-        profile.curve.set_anchor(work, Series(row.seconds, runs=max(row.runs, 1)))
+        profile.curve.set_anchor(work, _series(row, rows))

@@ -13,7 +13,7 @@ from dselect.timing.case import Case
 from dselect.timing.decision import Decision
 from dselect.timing.family import Family, split_work
 from dselect.timing.forecast import Forecast
-from dselect.timing.profile import Basis, Profile, Twins
+from dselect.timing.profile import CALIBRATION_RUNS, Basis, Profile, Twins
 from dselect.timing.series import is_plausible
 from dselect.timing.transfers import Links, Route
 
@@ -23,6 +23,8 @@ MAX_TASKS = 512
 
 # A timing this far under its prediction is good news, and is followed up at once.
 _GOOD_NEWS = 0.85
+# And one this far under is more than noise: what the store says of that resource is out of date.
+_RECOVERY = 0.5
 # A twin may have a better slot or a busier host. One whose first run is slower still is timed by itself.
 _TWINS_DIFFER = 2.0
 _NO_VARIANT = (None,)
@@ -231,5 +233,7 @@ def _judge_trial(decision: Decision, tried: Forecast, best: Forecast, seconds: f
         decision.family.wasted_calls += min(max(seconds / best.seconds - 1, 0.0), 20.0)
         return
     is_good_news = seconds < _GOOD_NEWS * tried.seconds and not tried.is_guess
+    if is_good_news and seconds < _RECOVERY * tried.seconds and tried.profile.timings < CALIBRATION_RUNS:
+        tried.profile.has_recovered = True
     if is_good_news or not tried.profile.has_run:  # A first run may include a build, and settles nothing.
         decision.recheck.owed |= {tried.profile}

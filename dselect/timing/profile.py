@@ -77,6 +77,7 @@ class Profile:
         self.untimed_streak = 0
         self.is_on_trial = False
         self.has_slowed = False
+        self.has_recovered = False  # Its first runs were far quicker than the store said.
 
         self._first_run: tuple[Case, float] | None = None
 
@@ -134,7 +135,8 @@ class Profile:
         self.timings += 1
         if self._first_run is None:
             self._first_run = case, seconds
-            return True
+            if not self._settles_a_doubt(case, seconds):
+                return True
 
         timing = seconds / self.speed_factor.value
         series = case.series.get(self)
@@ -157,11 +159,11 @@ class Profile:
             self._generalise(case, series, runs=2)
         return has_jumped
 
-    def restore(self, case: Case, seconds: float, runs: int) -> None:
+    def restore(self, case: Case, series: Series) -> None:
         """Take in a stored timing, from before any change of speed."""
-        series = case.series[self] = Series(seconds, runs=max(runs, 1))
+        case.series[self] = series
         if case.work is None:
-            self._generalise(case, series, runs=runs)
+            self._generalise(case, series, runs=series.runs)
 
     def set_the_scale(self, case: Case) -> None:
         """Make this the device in whose seconds the sizes of cases without `work` are learned."""
@@ -192,6 +194,12 @@ class Profile:
 
     def has_succeeded(self, case: Case) -> bool:
         return self in case.series or self.first_run_seconds(case) is not None
+
+    def _settles_a_doubt(self, case: Case, first_seconds: float) -> bool:
+        """A build only adds time, so a first run that is no slower than a doubted timing may replace it."""
+        basis, expected, least = self.predict(case)
+        is_comparable = basis is _SAME_CALLS or (basis is _SIMILAR_CALLS and case.work is not None)
+        return is_comparable and not least and first_seconds < _SUSPICIOUS_FIRST_TIMING * expected
 
     def _guess_from_first_run(self, case: Case) -> tuple[Basis, float, float]:
         if self._first_run is None:
