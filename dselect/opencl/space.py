@@ -17,7 +17,7 @@ import pyopencl.array
 
 from dselect.data import MemorySpace
 from dselect.opencl import programs, queues, source
-from dselect.opencl.arrays import Array
+from dselect.opencl.arrays import Array, dense_strides
 from dselect.opencl.copier import bytes_of, mapped
 from dselect.opencl.session import is_out_of_memory
 from dselect.opencl.workspace import Workspace, usable, workspace
@@ -117,7 +117,12 @@ class OpenCLSpace(MemorySpace):
         return str(self.workspace.device.name).strip()
 
     def _array(self, shape: tuple[int, ...], dtype: np.dtype[Any], buffer: Any, queue: Any = None) -> CLArray:
-        return CLArray(queue or self.resource, shape, dtype, data=buffer)
+        # PyOpenCL's checks of a shape would take a tenth of the host's time for a kept product.
+        strides = tuple([dtype.itemsize * step for step in dense_strides(shape)])
+        return CLArray(
+            None, shape, dtype, data=buffer, strides=strides, _fast=True, _size=math.prod(shape),
+            _context=self.workspace.context, _queue=queue or self.resource,
+        )  # fmt: skip
 
     def _dense(self, value: CLArray) -> CLArray:
         if _is_dense(value):

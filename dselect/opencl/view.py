@@ -63,20 +63,24 @@ class DeviceView:
 
     def __getitem__(self, index: Any) -> DeviceView:
         """NumPy's basic indexing: whole numbers, slices, `None` and `...`."""
-        parts = list(index) if isinstance(index, tuple) else [index]
-        at = parts.index(...) if ... in parts else len(parts)
-        named = sum(part is not None and part is not ... for part in parts)
-        parts[at : at + 1] = [slice(None)] * (self.ndim - named)
-
-        axes, kept, moved_bytes = iter(zip(self.shape, self.strides, strict=True)), [], 0
+        parts = index if isinstance(index, tuple) else (index,)
+        shape, strides, axis, skipped_bytes = list(self.shape), list(self.strides), 0, 0
         for part in parts:
-            size, stride = (1, 0) if part is None else next(axes)
-            chosen = range(size)[slice(None) if part is None else part]
-            if isinstance(chosen, range):
-                kept.append((len(chosen), stride * chosen.step))
-            moved_bytes += stride * (chosen.start if isinstance(chosen, range) else chosen)
-        shape, strides = zip(*kept, strict=True) if kept else ((), ())
-        return replace(self, shape=shape, strides=strides, offset=self.offset + moved_bytes // self.itemsize)
+            if part is ...:
+                axis += self.ndim - (len(parts) - 1 - parts.count(None))
+            elif part is None:
+                shape.insert(axis, 1)
+                strides.insert(axis, 0)
+                axis += 1
+            elif isinstance(chosen := range(shape[axis])[part], range):
+                skipped_bytes += strides[axis] * chosen.start
+                shape[axis], strides[axis] = len(chosen), strides[axis] * chosen.step
+                axis += 1
+            else:
+                skipped_bytes += strides.pop(axis) * chosen
+                del shape[axis]
+        offset = self.offset + skipped_bytes // self.itemsize
+        return DeviceView(self.queue, self.buffer, (*shape,), (*strides,), self.dtype, offset, self.owner)
 
     def __setitem__(self, index: Any, values: NDArray[Any]) -> None:
         """Upload a few contiguous rows, one at a time."""
