@@ -310,3 +310,13 @@ def test_a_broken_policy_fails_the_enqueued_task_by_name():
             return 1 / 0
 
     assert "Broken.try_select_impl" in str(Broken(["a"], backend=ManualBackend()).enqueue(ECHO).exception(0))
+
+
+def test_a_callback_can_wait_for_the_group_while_its_dependents_callbacks_are_due(manual):
+    policy, waited = ds.RoundRobinPolicy(["a"], backend=manual), []
+    first = policy.enqueue(manual_task(lambda resource: 1 / 0))
+    second = policy.enqueue(manual_task(), first)
+    first.add_done_callback(lambda _: waited.append(policy.submission_group().wait(1)))
+    second.add_done_callback(lambda done: waited.append(type(done.exception())))
+    manual.finish()
+    assert waited == [True, ZeroDivisionError]

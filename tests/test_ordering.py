@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -119,6 +120,21 @@ def test_a_back_end_with_a_limit_gets_cancelling_and_nested_waits(one_worker):
         outer.add_done_callback(lambda done: ran.append(policy.submit_and_wait(factorial, 3)))
         release.set()
     assert (outer.result(), ran, counts(policy)) == (24, [6], (11, 10, 0, 1, 0))
+
+
+def test_nested_waits_go_deep_and_runaway_ones_end_with_the_books_in_order():
+    def descend(frames):
+        deepest[0] += not frames
+        return descend(frames - 1) if frames else policy.submit_and_wait(task, 0)
+
+    task = ds.Task("descend", cpu=descend)
+    for offset in range(12):  # So that the stack runs out at each step of the way.
+        deepest = [0]
+        policy = ds.DynamicLoadPolicy([ThreadPoolExecutor(1)])
+        assert isinstance(policy.submit(task, offset).exception(10), RecursionError)
+        assert policy.submission_group().wait(10)
+        assert counts(policy) == (deepest[0], 0, deepest[0], 0, 0)
+        assert deepest[0] > sys.getrecursionlimit() / 12
 
 
 def test_a_back_end_that_claims_every_job_and_calls_it_itself_conforms():

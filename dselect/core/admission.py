@@ -20,6 +20,8 @@ from dselect.core.wakeups import ThreadWakeup, loop_wakeup
 
 # How long a launcher holds back for an earlier one, whose event loop may have stopped.
 LAUNCH_ORDER_SECONDS = 0.1
+# More than placing and ending a task takes, under any built-in policy.
+SPARE_FRAMES = 40
 
 
 class Admission:
@@ -39,6 +41,8 @@ class Admission:
             scheduler.check_open()
         record = Record(scheduler, task, args, kwargs)
         try:
+            if record.is_nested:
+                _require_stack(SPARE_FRAMES)
             scheduler.screen.by_task(record)
             if not record.is_launcher and not dependencies.await_inputs(record):
                 record.prepare()
@@ -166,3 +170,9 @@ class Admission:
             return await anyio.to_thread.run_sync(launch, abandon_on_cancel=True)
         finally:
             begun.set()
+
+
+def _require_stack(frames: int) -> None:
+    """Tasks that submit and wait without end get their `RecursionError` here, and not in a transition."""
+    if frames:
+        _require_stack(frames - 1)

@@ -9,6 +9,7 @@ from functools import partial
 from dselect.core import dependencies
 from dselect.core.agenda import Agenda
 from dselect.core.callers import Caller
+from dselect.core.interrupts import exposed
 from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler, transition
@@ -31,7 +32,8 @@ def try_place(scheduler: Scheduler, agenda: Agenda, record: Record, runs_here: b
     if (candidate := record.candidate) is None:
         return False
     if runs_here and candidate.in_flight == 1 and (turn := candidate.backend.caller_turn(candidate.target)):
-        scheduler.run_here(agenda, record, turn)
+        if attempt := scheduler.handovers.take_over(agenda, record, candidate):
+            agenda.append_last(lambda _: exposed(attempt.execute, turn))
     elif placer.graph is not None and candidate.in_flight > candidate.concurrency:
         rounds.run(agenda, passes_refused=False)
     if scheduler.handovers.to_fill:

@@ -29,7 +29,12 @@ class SubmissionGroup:
         horizon = next_order()
         # A task cannot wait for itself, nor for the tasks that may be waiting for it.
         own = dependencies.with_dependents(() if local.parent is None else local.parent._lineage())
-        while pending := [s for s in self._scheduler.open.copy() if s._ticket < horizon and s not in own]:
+        thread = threading.get_ident()  # Nor can a callback for those that come after it on its thread.
+        while pending := [
+            each
+            for each in self._scheduler.open.copy()
+            if each._ticket < horizon and each not in own and each._callback_thread != thread
+        ]:
             pending.reverse()
             while pending:  # One by one, so that this list keeps no result alive.
                 submission = pending.pop()

@@ -79,10 +79,12 @@ class Handovers:
         attempt = self.attempts.get(record)
         return record in self.unstarted and not (attempt and attempt.is_bringing)
 
-    def take_over(self, record: Record, candidate: Candidate) -> Attempt | None:
+    def take_over(self, agenda: Agenda, record: Record, candidate: Candidate) -> Attempt | None:
         """An attempt for the calling thread to run itself, unless the back end has begun one."""
         if (earlier := self.attempts.get(record)) is not None:
-            if earlier.is_claimed or earlier.is_bringing:
+            if earlier.start in agenda:  # The back end has not even seen it.
+                agenda.remove(earlier.start)
+            elif earlier.is_claimed or earlier.is_bringing:
                 return None
             self._end(earlier, is_abandoned=True)
         attempt = self._attempt(record, candidate)

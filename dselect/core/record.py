@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -30,7 +30,7 @@ class Owner(Protocol):
 
     def cancel(self, record: Record) -> bool: ...
 
-    def unblock(self, record: Record) -> bool: ...
+    def unblock(self, record: Record) -> Callable[[], None] | None: ...
 
     def take_input(self, agenda: Agenda, record: Record, ended: Submission[Any]) -> None: ...
 
@@ -145,7 +145,7 @@ class Record(Request):
     def cancel(self) -> bool:
         return self.owner.cancel(self)
 
-    def unblock(self) -> bool:
+    def unblock(self) -> Callable[[], None] | None:
         return self.owner.unblock(self)
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]:

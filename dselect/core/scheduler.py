@@ -17,7 +17,7 @@ from dselect.core.context import local
 from dselect.core.errors import NoResourceError
 from dselect.core.failures import Failure, Failures, drop_locals, log
 from dselect.core.handovers import Handovers
-from dselect.core.interrupts import exposed, shielded
+from dselect.core.interrupts import shielded
 from dselect.core.ledger import Ledger, Listener
 from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.placer import Chooser, Placer
@@ -122,7 +122,7 @@ class Scheduler:
                 return
             dependencies.take_results(record)
         try:
-            exposed(record.context.copy().run, record.prepare)
+            record.context.copy().run(record.prepare)
         except BaseException as error:
             drop_locals(error)
             with self.lock:
@@ -213,32 +213,23 @@ class Scheduler:
             self.ledger.report_move(record, move)
 
     @transition
-    def unblock(self, agenda: Agenda, record: Record) -> bool:
-        """A task or callback is about to wait for `record`, which must then not wait for it."""
+    def unblock(self, agenda: Agenda, record: Record) -> Callable[[], None] | None:
+        """A task or callback is about to wait for `record`, which must then not wait for it.
+
+        The caller runs what this returns: on the agenda, nested waits would take twice the stack.
+        """
         if record in self._lane_of and (record.can_wait if record.is_nested else self.inherited_ticket()):
             record.is_nested, record.can_wait = True, False
             self.placer.offer_queued(agenda, record)
             self.rounds.follow_up(agenda)
-            return True
+            return None
         candidate, serving = record.candidate, local.serving
         if record.state is ENDED or record.is_launcher or candidate is None or serving is None:
-            return False
-        return (
-            candidate.can_take_back
-            and candidate.target is serving[0]
-            and self.run_here(agenda, record, serving[1])
-        )
-
-    def run_here(self, agenda: Agenda, record: Record, turn: Any) -> bool:
-        assert record.candidate is not None
-        earlier = self.handovers.attempts.get(record)
-        if earlier is not None and earlier.start in agenda:  # The back end has not even seen it.
-            agenda.remove(earlier.start)
-            earlier.is_bringing = False
-        attempt = self.handovers.take_over(record, record.candidate)
-        if attempt is not None:
-            agenda.append_last(lambda _: exposed(attempt.execute, turn))
-        return attempt is not None
+            return None
+        if not candidate.can_take_back or candidate.target is not serving[0]:
+            return None
+        attempt = self.handovers.take_over(agenda, record, candidate)
+        return attempt and partial(attempt.execute, serving[1])
 
     # To the end.
 
@@ -342,6 +333,7 @@ class Scheduler:
         if dependents:
             agenda.append(partial(dependencies.pass_on, submission, dependents, self))
         if submission._done_callbacks:
+            submission._callback_thread = threading.get_ident()
             submission._wake_waiters()
             agenda.append_last(partial(self._call_back, submission))
         else:

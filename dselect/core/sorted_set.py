@@ -57,8 +57,10 @@ class SortedSet(Generic[T]):
     def after(self, entry: Entry[T]) -> Entry[T] | None:
         """The next greater one. `entry` itself need not be here any more."""
         blocks = self._blocks
-        index = bisect_right(blocks, entry, key=_last)
-        return blocks[index][bisect_right(blocks[index], entry)] if index < len(blocks) else None
+        if not blocks or blocks[-1][-1] <= entry:
+            return None
+        block = blocks[bisect_right(blocks, entry, key=_last)]
+        return block[bisect_right(block, entry)]
 
     def before(self, entry: Entry[T]) -> Entry[T] | None:
         blocks = self._blocks

@@ -29,8 +29,8 @@ class Unfinished(Protocol):
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]: ...
 
-    def unblock(self) -> bool:
-        """Do what the task needs of a thread that is about to wait for it. False if there was nothing."""
+    def unblock(self) -> Callable[[], None] | None:
+        """Prepare for this thread to wait. If the task needs this very thread, gives a call that runs it."""
 
 
 class Explained(Protocol):
@@ -61,6 +61,8 @@ class Submission(Future[T]):
     _failure: Failure | None = None
     _origin = ""
     """Which task raised its error, and where."""
+    _callback_thread = 0
+    """The thread on whose agenda its done-callbacks are."""
     _has_called_back = False
     _dependents: dict[Any, None] | None = None
     """The records that wait for it, of any policy."""
@@ -70,15 +72,6 @@ class Submission(Future[T]):
     """Equal for a task and all that it submits, which `SubmissionGroup.wait` waits for as one."""
 
     def __init__(self, record: Unfinished, name: str, order: int, parent: Submission[Any] | None) -> None:
-        self._reset()
-        self._record: Unfinished | None = record
-        self._name = name
-        self._order = order
-        self._parent = parent
-        """The submission whose task, launcher or callback made this one, until this one ends."""
-        self._history: list[Explained | list[str]] = []
-
-    def _reset(self) -> None:
         # What `Future.__init__` does, but for its `Condition`, which would cost as much as all of the rest.
         self._condition = _StateLock()  # type: ignore[assignment]
         self._state = _PENDING
@@ -87,6 +80,12 @@ class Submission(Future[T]):
         self._done_callbacks: list[Any] = []
         # Each waiter has its own, since Ctrl-C can leave a shared lock held.
         self._wakeups: list[Wakeup] = []
+        self._record: Unfinished | None = record
+        self._name = name
+        self._order = order
+        self._parent = parent
+        """The submission whose task, launcher or callback made this one, until this one ends."""
+        self._history: list[Explained | list[str]] = []
 
     def done(self) -> bool:
         return self._state != _PENDING
@@ -211,7 +210,9 @@ class Submission(Future[T]):
                         needed.pop()
                     elif inputs := record.unfinished_inputs():
                         needed += reversed(inputs)
-                    elif not record.unblock():
+                    elif run_here := record.unblock():
+                        run_here()
+                    else:
                         wakeup.sleep(left)
                 finally:
                     first._wakeups.remove(wakeup)
@@ -268,5 +269,5 @@ class Submission(Future[T]):
 
     def _disown(self, error: Exception) -> None:
         """In a forked child, where the task will never end and its callbacks are the parent's business."""
-        self._reset()
+        self._condition, self._waiters = _StateLock(), []  # type: ignore[assignment]  # Locks may be held.
         self._end(None, error, is_cancelled=False)
