@@ -124,13 +124,17 @@ def test_an_authors_own_attributes_collide_with_nothing_in_the_bases():
     assert submission.result() == "a"
 
 
-def test_an_exception_out_of_submit_fails_the_job():
+@pytest.mark.parametrize("claims", [False, True])
+def test_an_exception_out_of_submit_fails_the_job(claims):
     class Unplugged(ManualBackend):
+        claims_jobs = claims
+
         def submit(self, resource, job):
+            assert job.claim()
             raise OSError("unplugged")
 
     policy = ds.RoundRobinPolicy(["a"], backend=Unplugged(), capacity=1)
-    assert [str(policy.submit(TASK).exception()) for _ in range(2)] == ["unplugged"] * 2
+    assert [str(policy.submit(TASK).exception(0)) for _ in range(2)] == ["unplugged"] * 2
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf")])

@@ -146,8 +146,8 @@ class Attempt(Job):
             elif not self.ended:
                 exposed(self.backend.submit, self.target, self)
         except BaseException as error:
-            # A worker that has claimed the job ends it itself, however `submit` was interrupted.
-            is_ours = not (only_queues and self.is_claimed)
+            # A worker that has claimed the job ends it itself, even if `submit` is interrupted.
+            is_ours = isinstance(error, Exception) or not (only_queues and self.is_claimed)
             if is_ours and not self.abandon(error) and isinstance(error, Exception) and not self.is_abandoned:
                 log.error("%s.submit raised after its job had ended", self._backend_name, exc_info=error)
             if isinstance(error, KeyboardInterrupt | SystemExit):

@@ -229,7 +229,7 @@ class Scheduler:
         if not candidate.can_take_back or candidate.target is not serving[0]:
             return None
         attempt = self.handovers.take_over(agenda, record, candidate)
-        return attempt and partial(attempt.execute, serving[1])
+        return None if attempt is None else partial(attempt.execute, serving[1])
 
     # To the end.
 
