@@ -105,8 +105,8 @@ def registers(desc: GemmDesc, layout: Layout | GemmConfig) -> int:
         if STAGES[kernel] < 2:  # Without barriers in its way, ptxas reads a step ahead by itself.
             return data + (8 + data // 10 if kernel == "single" else fragments + 16)
         # It reads further ahead for the largest tiles, and for single sums in a tall block.
-        is_thin = sums == words and layout.block_m > layout.block_n
-        return data + 21 + max(0, sums - 64) * 5 // 8 + 5 * words * is_thin
+        is_thin = sums == words and layout.block_m >= 16 * layout.block_n
+        return data + 21 + max(0, sums - 64) * 5 // 8 + 16 * is_thin
     if STAGES[kernel] < 2:
         return data + 10
     # Paired local reads reach only so far from their base, and the smallest float32 tiles need few bases.
