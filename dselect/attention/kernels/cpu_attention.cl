@@ -155,9 +155,9 @@ OUTLINE void weigh(Worker *worker, const Tile *tile, int keys, vec *kept)
         // A NaN is passed over here. It reaches the result through its own weight.
         ROLLED for (int key = 0; key < keys; key++)
             EACH_COLUMN(j) greatest[j] = weights[key][j] > greatest[j] ? weights[key][j] : greatest[j];
-        ROLLED for (int key = 0; key < keys; key++)
-            EACH_COLUMN(j) total[j] += weights[key][j] = exp_of_negative(weights[key][j] - greatest[j]);
-        EACH_COLUMN(j) {
+        EACH_COLUMN(j) {  // one at a time, or 16 registers would not hold the constants
+            ROLLED for (int key = 0; key < keys; key++)
+                total[j] += weights[key][j] = exp_of_negative(weights[key][j] - greatest[j]);
             kept[j] = exp_of_negative(worker->greatest[j] - greatest[j]);
             worker->total[j] = worker->total[j] * kept[j] + total[j];
             worker->greatest[j] = greatest[j];

@@ -22,6 +22,7 @@ MOST_AXPY_ROWS = 8
 MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
 
+AMPLE_PANEL_COLUMNS = 64  # With narrow vectors, multiplying by so many hides the reading of a from L3.
 DEEP_PASS = 1024  # Products summed in a row. Rounding error grows with its root, so passes stop about here.
 DEEP_MASKED_PASS = 2048  # A second pass costs as much as ever, beside far fewer multiply-adds.
 MOST_SCRATCH_BYTES_PER_CORE = 16 * 2**20  # A larger unit would save about 1%, in packing.
@@ -182,6 +183,7 @@ def _block_k(desc: GemmDesc, shape: Shape, tile: Tile, parts: _Parts) -> int:
     elif desc.b_resident:
         wanted = cached // tile.n if shape.m <= FEW_ROWS else cached // 2 // tile.n
     else:  # Deeper passes mean fewer trips for the sums, and wider panels fewer for a.
+        width = min(width, AMPLE_PANEL_COLUMNS) if forms.has_narrow_vectors(desc) else width
         wanted = max(math.isqrt(2 * cached), cached // width)
     deepest = DEEP_MASKED_PASS if desc.mask_block else DEEP_PASS
     if tile.form == "cpu":

@@ -1,6 +1,6 @@
 """Models the cycles that a layout of the CPU kernel takes.
 
-The costs were fitted on AMD's Zen 4 and Zen 5, and are scaled for other processors by their vector width,
+The costs were fitted on AMD's Zen 3 to Zen 5, and are scaled for other processors by their vector width,
 register count and cache sizes.
 """
 
@@ -40,6 +40,7 @@ SPECIAL_TILE_FACTOR, SPECIAL_TILE_CYCLES = 1.02, 10_000
 # What it costs to read b, which depends on how well the core's own prefetcher can follow.
 ROW_START_BYTES = 1024  # Where only a part of each row is read, it costs as if it were this much longer.
 PREPACKED_READING_FACTOR = 0.75  # One run of addresses.
+LONE_ROW_READING_FACTOR = 1.25  # The same under one row of narrow vectors, which keeps few reads in flight.
 STREAM_READING_FACTOR = 2  # Dozens of rows side by side.
 
 
@@ -110,7 +111,11 @@ def _read_bytes(desc: GemmDesc, layout: Layout, unit: Shape, all_columns: int) -
     if layout.kernel == "cpu_stream":
         return b_bytes * STREAM_READING_FACTOR
     if forms.is_prepacked(desc, unit, layout.kernel):
-        b_bytes = unit.n * unit.k * forms.packed_bytes(desc, unit) * PREPACKED_READING_FACTOR
+        is_narrow = forms.has_narrow_vectors(desc)
+        factor = LONE_ROW_READING_FACTOR if is_narrow and unit.m == 1 else PREPACKED_READING_FACTOR
+        b_bytes = unit.n * unit.k * forms.packed_bytes(desc, unit) * factor
+        if is_narrow and desc.m * desc.k * unit.a_bytes <= desc.hardware.l2_bytes // 2:  # a stays in L2.
+            return b_bytes
     elif not _prefetches_b(layout, unit):
         b_bytes = 0  # Its packing waits for it.
     a_bytes = unit.m * unit.k * unit.a_bytes * ceil_div(unit.n, layout.panel_n)

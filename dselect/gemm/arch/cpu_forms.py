@@ -44,6 +44,11 @@ def vector_lanes(desc: GemmDesc) -> int:
     return min(16, max(2, desc.hardware.vector_bits // 8 // desc.accumulator_bytes))
 
 
+def has_narrow_vectors(desc: GemmDesc) -> bool:
+    """Narrower than a cache line, as NARROW_VECTORS in kernels/cpu_prefetch.cl."""
+    return desc.hardware.vector_bits < 512
+
+
 def tiles(desc: GemmDesc, form: str) -> list[Tile]:
     per_register = 1 if form == "cpu_dot" else vector_lanes(desc)
     sizes = TILES[32 if desc.hardware.max_registers >= 32 else 16][form]

@@ -77,6 +77,7 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
                 tile.earlier = first ? 0 : sums + at;
                 tile.sums = j < direct ? (__global real *)out + j : storing ? strip_sums + at : sums + at;
                 tile.destination = storing ? (__global uchar *)(out + j) : (__global uchar *)tile.sums;
+                tile.prefetches_a = j + side == 0 && !plan->mask_block;
                 tile.next_b = share_of(prefetch, unit->block_rows.end - strip.end, side, j / TILE_N);
                 multiply_tile(&tile);
             }

@@ -3,6 +3,9 @@
 
 #define STEPS_A_PREFETCH 4  // so four strips, at one row of a tile a time, fetch a whole panel
 
+// Processors without AVX-512, such as Zen 3, want other prefetches than those with it.
+#define NARROW_VECTORS ((int)sizeof(vec) < LINE_BYTES)
+
 // Rows of a tile of b that will be wanted soon, and how many of them to prefetch at a time.
 typedef struct {
     const __global uchar *first;
@@ -36,8 +39,8 @@ INLINE Prefetch plan_prefetch(const Plan *plan, const Operands *operands, const 
 #if !STREAM && !DOT
     const Piece next = piece_after(plan, unit, piece);
     const Strides b = plan->b;
-    // One strip reads a packed b from end to end, and the core's own prefetcher then does better alone.
-    if (b.column != 1 || (plan->b_tile && plan->m <= TILE_M))
+    // One strip of wide vectors reads a packed b from end to end, and the core's own prefetcher does better.
+    if (b.column != 1 || (plan->b_tile && plan->m <= TILE_M && !NARROW_VECTORS))
         return prefetch;
     Panel panel = {0, b.row, TILE_N, plan->n};
     const __global void *first = operands->b + offset_of(b, unit->batch, next.pass.begin, next.columns.begin);

@@ -7,6 +7,7 @@ typedef struct {
     long rows, columns;  // how much of the tile lies inside the product
     long depth;
     long look_ahead;  // where to prefetch, in elements from what is being read: of b if streaming, else of a
+    bool prefetches_a;  // with wide vectors, every tile does
     Upcoming next_b;
 
     const __global uchar *live;  // the tile's row of a_mask, from the block that holds its first k; or null
@@ -121,7 +122,10 @@ INLINE void multiply_corner(const Tile *tile, int height, int width)
         }
 #if !STREAM
         ROLLED while (k + LINE(a_packed) <= stretch.end) {
-            EACH_ROW(i) prefetch_l2(a[i] + look_ahead + k);
+            // Where rows of a lie a multiple of 4 KiB apart, the next strip would evict this one from L1. So
+            // with narrow vectors, just one tile prefetches it, and a line behind.
+            if (!NARROW_VECTORS || tile->prefetches_a)
+                EACH_ROW(i) prefetch_l2(a[i] + look_ahead + k - NARROW_VECTORS * LINE(a_packed));
             if (rows_prefetched < tile->rows) {
                 prefetch_bytes(tile->destination + rows_prefetched * tile->destination_row_bytes,
                                TILE_N * sizeof(real));
