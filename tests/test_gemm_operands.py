@@ -32,7 +32,8 @@ def discrete(cl_device):
 
     from dselect.opencl.space import space_of
 
-    queue = cl.CommandQueue(cl.Context([cl_device]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+    context = cl.Context([cl_device])  # On Intel's runtime, a queue does not keep it alive.
+    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
     space = space_of(queue)
     space.shares_host_memory = space.workspace.works_in_host_memory = False
     return queue

@@ -8,13 +8,14 @@ shown only those that survive.
 import contextlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dselect.backends.opencl import caches, inventory, loader, probe
 from dselect.backends.opencl.rehearsal import Findings, rehearse
-from dselect.backends.opencl.signals import handlers_kept
+from dselect.opencl.signals import handlers_kept
 
 logger = logging.getLogger("dselect")
 
@@ -88,6 +89,8 @@ def _without_pocls_cache(
     found = rehearse({**settings, "POCL_CACHE_DIR": empty}, libraries, terms)
     if found.death is not None or _suggests_damage(found):
         return None
+    if not _suggests_damage(rehearse(settings, libraries, terms)):  # It was chance.
+        return found
     os.environ["POCL_CACHE_DIR"] = empty
     logger.warning("PoCL's cache is damaged, so kernels are compiled afresh: delete %s", damaged)
     return found
@@ -97,7 +100,9 @@ def _list_here(settings: Mapping[str, str], found: Findings) -> list[probe.Liste
     """Makes the platform query in this process, unless the program has made it already."""
     # PoCL sets this itself, behind `os.environ`, where it would reach the program's children, such as mpirun.
     restored = {"HWLOC_PLUGINS_PATH": os.devnull}
-    with loader.environment({**restored, **settings, **_pocl_thread_settings()}), handlers_kept():
+    # Under PoCL's handler, a kernel may divide an integer by zero.
+    ceded = [] if callable(signal.getsignal(signal.SIGFPE)) else [signal.SIGFPE]
+    with loader.environment({**restored, **settings, **_pocl_thread_settings()}), handlers_kept(but=ceded):
         listed = list(probe.list_devices())
     working = {key for key, fault in found.devices.items() if fault is None}
     for driver in {key.partition("|")[0] for key in working - {each.key for each in listed}}:

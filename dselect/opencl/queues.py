@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyopencl as cl
 
+from dselect.opencl.signals import handlers_kept
+
 log = logging.getLogger("dselect")
 
 # A test that is still waiting after this long is behind other work. A broken queue fails it at once.
@@ -40,10 +42,15 @@ class _SharedContext:
 
 
 _contexts: dict[cl.Device, _SharedContext] = {}
+_making_context = threading.Lock()  # A second thread would take the driver's handlers for the program's.
 
 
 def new_queue(device: cl.Device) -> cl.CommandQueue:
-    shared = _contexts.get(device) or _contexts.setdefault(device, _SharedContext(cl.Context([device])))
+    with _making_context:
+        if device not in _contexts:
+            with handlers_kept():
+                _contexts[device] = _SharedContext(cl.Context([device]))
+    shared = _contexts[device]
     with shared.lock:
         queue = OwnQueue(shared.context, device)
         shared.originals.add(queue)

@@ -1,6 +1,7 @@
 """Undoes what loading a driver does to the program's signal handlers.
 
-The LLVM inside PoCL and Intel's runtime takes over fifteen signals, for the sake of its temporary files.
+The LLVM inside PoCL and Intel's runtime takes over fifteen signals, for the sake of its temporary files:
+PoCL's as it lists its devices, and Intel's at its first context.
 `signal.signal` works on the main thread alone, and knows only Python's handlers, so this asks the C library.
 """
 
@@ -8,22 +9,19 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 _SIGACTION_BYTES = 512  # More than the structure takes on any system. It is never looked into.
 
 
 @contextlib.contextmanager
-def handlers_kept() -> Iterator[None]:
+def handlers_kept(*, but: Collection[int] = ()) -> Iterator[None]:
     if os.name != "posix":
         yield
         return
     sigaction = ctypes.CDLL(None).sigaction
-    numbers = signal.valid_signals()
-    if not callable(signal.getsignal(signal.SIGFPE)):
-        numbers.remove(signal.SIGFPE)  # Under PoCL's handler, a kernel may divide an integer by zero.
     saved = {}
-    for number in numbers:
+    for number in signal.valid_signals().difference(but):
         action = ctypes.create_string_buffer(_SIGACTION_BYTES)
         if sigaction(number, None, action) == 0:
             saved[number] = action, _python_handler(number)
