@@ -259,9 +259,11 @@ def test_a_retry_does_not_wait_for_a_hung_resource(policy_type, capacity):
     simulator = Simulator([SimulatedDevice("hung", float("inf")), SimulatedDevice("idle", 0.1)])
     with policy_type(simulator.resources, backend=simulator, capacity=capacity) as policy, simulator:
         hung = policy.submit(flaky([]).options(on="hung"))
+        urgent = policy.enqueue(flaky([]).options(on="hung", priority=1))
         retried = simulator.place(policy, flaky([OSError()]))
         simulator.advance(5)
         assert retried.result(0) == "idle"
+        assert urgent.cancel()
     assert hung.exception()
 
 

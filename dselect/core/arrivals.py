@@ -89,9 +89,9 @@ def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller
     if record in callers.uncollected:
         if not record.is_launcher:  # Callers may wake in any order, but their tasks start in this one.
             for earlier in callers.uncollected_up_to(record):
-                scheduler.accept(agenda, earlier)
+                scheduler.confirm(agenda, earlier)
         elif not caller.is_coroutine or caller.thread != threading.get_ident():
-            scheduler.accept(agenda, record)
+            scheduler.confirm(agenda, record)
         scheduler.rounds.follow_up(agenda)
     return record.state is not READY
 

@@ -33,6 +33,8 @@ class Handovers:
         if candidate.can_take_back or record.arrays is not None:
             candidate.unstarted.add(record.make_entry())
             self.unstarted[record] = candidate
+            if record.tried:
+                candidate.unstarted_retries[record] = None
         if candidate.handover_limit is None or (
             candidate.backend.holds_only_enqueued and not record.is_enqueued
         ):
@@ -124,8 +126,11 @@ class Handovers:
             self._unlist(record)
 
     def _unlist(self, record: Record) -> None:
-        self.unstarted.pop(record).unstarted.remove(record.entry)
+        candidate = self.unstarted.pop(record)
+        candidate.unstarted.remove(record.entry)
         del record.entry
+        if record.tried:
+            del candidate.unstarted_retries[record]
 
     def _end(self, attempt: Attempt, is_abandoned: bool) -> None:
         candidate = attempt.candidate

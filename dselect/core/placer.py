@@ -49,14 +49,14 @@ class Placer:
         handovers: Handovers,
         *,
         plans: bool,
-        accept: Callable[[Agenda, Record], None],
+        confirm: Callable[[Agenda, Record], None],
         reject: Callable[[Agenda, Record, Exception], None],
     ) -> None:
         self._policy = policy
         self._name = type(policy).__name__
         self._ledger = ledger
         self._handovers = handovers
-        self._accept = accept
+        self._confirm = confirm
         self._reject = reject
         self.ready = ReadyQueue()
         self.callers = Callers()
@@ -197,7 +197,7 @@ class Placer:
             self.callers.uncollected[record] = time.monotonic()
             caller.wakeup.send()
         else:
-            self._accept(agenda, record)
+            self._confirm(agenda, record)
 
     # Callers that will not, or cannot, come for their places.
 

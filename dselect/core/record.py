@@ -40,7 +40,7 @@ class Owner(Protocol):
 
 
 class Record(Request):
-    """Once its scheduler has it, it changes only under that one's lock."""
+    """Once its scheduler has it, it changes only under that one's lock, but for `prepare`."""
 
     __slots__ = (
         "awaited", "caller_states", "context", "entry", "failed_at", "free_at", "is_nested",

@@ -93,7 +93,8 @@ class Rounds:
 
     def hear_alarm(self, agenda: Agenda) -> None:
         """The gap shrinks when it pays to look, and grows when nothing at all has been placed within it."""
-        patience_seconds = self._recall_retries(agenda)
+        waits = [self._widen_retry(record) for record in self._placer.retries]
+        waits += [self._recall_retries(agenda, each) for each in self.candidates if each.unstarted_retries]
         before = self._placer.placements
         self._at_one_instant(self._offer_waiting, agenda, True)
         if self._placer.placements > before or not self._lane_of:
@@ -102,7 +103,7 @@ class Rounds:
             self._gap_seconds = min(2 * self._gap_seconds, 1e9)
         self._placements_at_alarm = self._placer.placements
         self.follow_up(agenda)
-        self.set_alarm(patience_seconds)
+        self.set_alarm(min(waits, default=math.inf))
 
     def _at_one_instant(self, offer: Callable[..., None], *args: object) -> None:
         try:
@@ -200,32 +201,33 @@ class Rounds:
             self._offer_lanes(agenda, True, True)
         graph._changes.clear()
 
-    def _recall_retries(self, agenda: Agenda) -> float:
-        """Stop retries from waiting for resources that look hung. Returns when to look again."""
-        soonest_seconds = math.inf
-        for record in self._placer.retries:
-            awaited = self._lane_of[record].candidates
-            if len(awaited) < len(record.eligible):
-                if (seconds := retries.patience_left_seconds(record, awaited)) > 0:
-                    soonest_seconds = min(soonest_seconds, seconds)
-                else:
-                    self._queue.discard(record)
-                    self._queue.add(record, record.eligible)
-        for candidate in self.candidates:
-            for record in candidate.unstarted:
-                if not record.tried:
-                    break
-                idle = tuple([c for c in self._ledger.awake(record.eligible) if c.in_flight < c.concurrency])
-                seconds = retries.patience_left_seconds(record, [candidate])
-                if seconds > 0 or not idle or not self._handovers.can_take_back(record):
-                    soonest_seconds = min(soonest_seconds, max(seconds, 0) or retries.PATIENCE_SECONDS)
-                    break
-                self._placer.take_back(record)
-                record.forget_choice()
-                record.submission._history.append([f"it left {candidate.name!r}, which seemed to hang"])
-                self._queue.add(record, idle)
-                self._placer.offer_queued(agenda, record)
-        return soonest_seconds
+    # Retries that wait for resources which look hung. Each of these returns when to look again.
+
+    def _widen_retry(self, record: Record) -> float:
+        """Let a queued one go to any resource."""
+        awaited = self._lane_of[record].candidates
+        if len(awaited) < len(record.eligible):
+            if (seconds := retries.patience_left_seconds(record, awaited)) > 0:
+                return seconds
+            self._queue.discard(record)
+            self._queue.add(record, record.eligible)
+        return math.inf
+
+    def _recall_retries(self, agenda: Agenda, candidate: Candidate) -> float:
+        """Move those that are placed there to idle resources."""
+        while (record := next(iter(candidate.unstarted_retries), None)) is not None:
+            if (seconds := retries.patience_left_seconds(record, [candidate])) > 0:
+                return seconds
+            others = [c for c in self._ledger.awake(record.eligible) if c is not candidate]
+            idle = tuple([c for c in others if c.in_flight < min(c.concurrency, c.capacity)])
+            if not idle or not self._handovers.can_take_back(record):
+                return retries.PATIENCE_SECONDS
+            self._placer.take_back(record)
+            record.forget_choice()
+            record.submission._history.append([f"it left {candidate.name!r}, which seemed to hang"])
+            self._queue.add(record, idle)
+            self._placer.offer_queued(agenda, record)
+        return math.inf
 
 
 def _seniority(record: Record) -> tuple[float, bool, int]:

@@ -75,7 +75,7 @@ class Scheduler:
         self.ledger = Ledger(policy)
         self.handovers = Handovers(self)
         self.placer = Placer(
-            policy, self.ledger, self.handovers, plans=plans, accept=self.accept, reject=self._reject
+            policy, self.ledger, self.handovers, plans=plans, confirm=self.confirm, reject=self._reject
         )
         self.rounds = Rounds(policy, self.placer, self.ledger, self.handovers, Alarms(self))
         self._lane_of = self.placer.ready.lane_of
@@ -160,7 +160,7 @@ class Scheduler:
             if record in self._lane_of and not self._lane_of[record].is_planned:
                 self.rounds.run_for(agenda, record)
 
-    def accept(self, agenda: Agenda, record: Record) -> None:
+    def confirm(self, agenda: Agenda, record: Record) -> None:
         """Make a placement final."""
         submission, candidate = record.submission, record.candidate
         assert candidate is not None

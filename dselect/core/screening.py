@@ -12,7 +12,7 @@ from dselect.core.task import missing_implementation
 
 
 class Screen:
-    """It narrows a request's `eligible`, and raises `NoResourceError` once that is empty."""
+    """It narrows a request's `eligible`, and raises `NoResourceError` rather than leave that empty."""
 
     def __init__(
         self, candidates: Sequence[Candidate], reason_to_exclude: Callable[[Candidate], str | None]
@@ -46,11 +46,11 @@ class Screen:
             self.rule_out(request, reasons)
 
     def rule_out(self, request: Request, reasons: Mapping[Candidate, str]) -> None:
-        request.refusals = refusals = {**request.refusals, **reasons}
-        request.eligible = tuple([c for c in request.eligible if c not in reasons])
-        if not request.eligible:
+        refusals = {**request.refusals, **reasons}
+        if not (eligible := tuple([c for c in request.eligible if c not in reasons])):
             each = "; ".join(f"{c.name!r} {refusals[c]}" for c in self._candidates)
             raise NoResourceError(f"no resource can run task {request.name!r}: {each}")
+        request.eligible, request.refusals = eligible, refusals
 
     def _named_by(self, on: tuple[Any, ...], request: Request) -> set[Candidate]:
         names = (on,) if on in self._by_name else on  # A name may itself be a tuple.

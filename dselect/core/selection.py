@@ -71,6 +71,8 @@ class Candidate:
     """When it last ended a task, or stopped being idle."""
     unstarted: SortedSet[Any] = field(default_factory=SortedSet)
     """The placed tasks that can still be taken back, most urgent first."""
+    unstarted_retries: dict[Any, None] = field(default_factory=dict)
+    """Those of them that have failed before, oldest first."""
     behind: OrderedDict[Any, None] = field(default_factory=OrderedDict)
     """The tasks in flight beyond `concurrency`, oldest first."""
 
