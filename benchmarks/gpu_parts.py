@@ -35,7 +35,7 @@ CHECKED_ROWS = 32
 # The tests that depend most on the driver. They run first, and on a slow device they alone.
 KERNEL_TESTS = (
     "gpu_kernel", "fusion_kernels", "attention_calls", "gemm_epilogue", "known_answers", "device_*",
-    "opencl_*", "staged_on_devices", "attention",
+    "opencl_*", "staged_on_devices", "gemm_rows", "attention",
 )  # fmt: skip
 
 
@@ -74,7 +74,9 @@ SMALL = Sizes(
     attentions=((2, 128, 32, "float32", True),),
     width=128,
     tests=KERNEL_TESTS,
-    keywords="not test_attention.py or (in_kernel and (textbook or hidden or nan or bias or strides))",
+    # A software GPU takes a minute each to compile the first two, which it would never be given.
+    keywords="not cpu_kernel and not mfma_lane"
+    " and (not test_attention.py or (in_kernel and (textbook or hidden or nan or bias or strides)))",
 )
 
 
