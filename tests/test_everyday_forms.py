@@ -143,8 +143,10 @@ def test_a_plain_function_given_to_submit_explains_itself(policy):
 def test_a_blocking_launcher_that_keeps_to_one_resource_gets_one_warning():
     with (
         pytest.warns(ds.DselectWarning, match="blocks until") as heard,
-        ds.DynamicLoadPolicy(["a", "b"]) as policy,
+        ThreadPoolExecutor(1) as pool,
+        ds.DynamicLoadPolicy([pool, "b"]) as policy,
     ):
+        policy.submit_and_wait(square, 2)
         for _ in range(20):
             policy.submit(lambda resource: time.sleep(0.002))
     assert [each.filename for each in heard] == [__file__]

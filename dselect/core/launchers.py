@@ -47,13 +47,15 @@ class BlockingLaunchers:
 
     def __init__(self) -> None:
         self.is_watching = True
+        self._first: Candidate | None = None
         self._launches = 0
         self._seconds = 0.0
 
     def note(self, name: str, candidate: Candidate, has_ended: bool, seconds: float) -> None:
         self._launches += 1
         self._seconds += seconds
-        if not has_ended or candidate.completed + candidate.failed != self._launches:
+        self._first = self._first or candidate
+        if not has_ended or candidate is not self._first:
             self.is_watching = False
         elif self._launches >= BLOCKING_LAUNCHES and self._seconds >= BLOCKING_SECONDS:
             self.is_watching = False
