@@ -324,3 +324,53 @@ def test_a_subclass_may_overrule_any_choice(policy_class):
         assert 0.85 < share(rig.repeat(200), "a") <= 0.9
         assert [each.wait_seconds for each in rig.policy.forecast(PLAIN)] == [0, 0]
         assert rig.policy.forecast(PLAIN)[0].seconds == pytest.approx(1e-5, rel=0.1)
+
+
+def predicted_seconds(rig, task, *args):
+    return [each.seconds for each in rig.policy.forecast(task, *args)]
+
+
+def test_a_new_size_is_predicted_from_calls_with_the_same_flags():
+    task = simulated_task(work=lambda dtype, size: size, key=lambda dtype, size: (dtype, size))
+    rates = {"half": 1e-6, "double": 8e-6}
+    with Rig(ds.AutoTunePolicy, devices(only=lambda dtype, size: size * rates[dtype])) as rig:
+        for dtype, size in itertools.product(rates, (1000, 4000)):
+            rig.repeat(4, task, dtype, size)
+        for dtype, rate in rates.items():
+            assert predicted_seconds(rig, task, dtype, 2000) == pytest.approx([2000 * rate], rel=0.2)
+
+
+def test_time_that_grows_faster_than_work_is_extrapolated_so():
+    with Rig(ds.AutoTunePolicy, devices(only=lambda side: side**3 * 1e-9), noise=0) as rig:
+        for side in 50, 100, 200:
+            rig.repeat(3, SIZED, side)
+        assert predicted_seconds(rig, SIZED, 2000) == pytest.approx([8], rel=0.2)
+
+
+def test_a_build_hardly_shows_in_the_prediction_for_its_key():
+    with Rig(ds.AutoTunePolicy, devices(only=0.001)) as rig:
+        rig.repeat(4, SIZED, 10)
+        rig.devices["only"].seconds = 1.0
+        rig.run(SIZED, 11)
+        assert predicted_seconds(rig, SIZED, 11)[0] < 0.01
+
+
+def test_a_few_keys_tell_of_a_slowdown_for_all():
+    with Rig(ds.AutoTunePolicy, devices(only=0.001)) as rig:
+        for key in list(range(2, 12)) * 4:
+            rig.run(PLAIN, key)
+        rig.devices["only"].seconds = 0.01
+        for key in 2, 3, 4:
+            rig.run(PLAIN, key)
+        assert predicted_seconds(rig, PLAIN, 11) == pytest.approx([0.01], rel=0.2)
+
+
+def test_trials_of_a_key_that_bring_no_timing_stop():
+    both = devices(a={"x": 0.002, "y": 0.004}.get, b={"x": 0.003, "y": math.nan}.get)
+    with Rig(ds.AutoTunePolicy, both) as rig:
+        rig.repeat(6, PLAIN, "x")
+        places = []
+        for _ in range(20):
+            places.append(rig.run(PLAIN, "y"))
+            rig.run(PLAIN.options(on="b"), "x")
+    assert places.count("b") <= 5

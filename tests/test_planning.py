@@ -248,3 +248,50 @@ def test_every_task_of_any_graph_ends_once_and_after_its_inputs(seed):
             rng.choice([rig.simulator.step, rng.choice(submissions).cancel, *[int] * 8])()
     assert sorted(ran) == [number for number, each in enumerate(submissions) if not each.cancelled()]
     assert all(ran.index(each) < ran.index(number) for number in ran for each in inputs[number])
+
+
+def test_a_device_that_is_tried_blind_gets_the_smallest_call_of_a_burst():
+    with rig_of(devices(fast=lambda size: size * 1e-4, slow=lambda size: size * 1e-2)) as rig:
+        submissions = [rig.policy.enqueue(SIZED, size) for size in (500, 900, 700, 2, 800)]
+    assert [each.resource_name for each in submissions] == ["fast", "fast", "fast", "slow", "fast"]
+
+
+def test_tasks_that_are_each_one_of_a_kind_keep_their_order():
+    started = []
+    with rig_of(devices(a=0.01, b=0.02)) as rig:
+        for number in range(40):
+            task = ds.Task(f"step {number}").extend(simulated=lambda device, number: started.append(number))
+            rig.policy.enqueue(task, number)
+    assert started == sorted(started)
+
+
+def test_a_graph_does_not_wait_for_a_trial_at_a_new_size():
+    with rig_of(devices(fast=lambda size: size * 1e-4, slow=lambda size: size * 1e-2)) as rig:
+        rig.repeat(6, SIZED, 1)
+        steps = chain(rig, SIZED, 10, 1000)
+    assert {each.resource_name for each in steps} == {"fast"}
+
+
+def test_other_tasks_show_which_device_suits_one_that_has_never_run():
+    with rig_of(devices(slow=0.1, fast=0.01)) as rig:
+        rig.repeat(6)
+        steps = chain(rig, simulated_task("new"), 4)
+    assert [each.resource_name for each in steps][1:] == ["fast"] * 3
+
+
+def test_slow_devices_help_with_an_erratic_task():
+    ratios = []
+    for seed in range(4):
+        rng = random.Random(seed)
+        sizes = [rng.choice([0.01, 1, 1, 2]) for _ in range(48)]
+        task = simulated_task(key=lambda size: 0)
+        machine = [
+            SimulatedDevice(f"d{index}", lambda size, each=each: size * each, identity=f"model {each}")
+            for index, each in enumerate([1, 1, 3, 3, 3, 3])
+        ]
+        with rig_of(machine, seed=seed) as rig:
+            rig.enqueue(task, sizes)
+            start = rig.seconds
+            rig.enqueue(task, sizes)
+        ratios.append((rig.seconds - start) / (sum(sizes) / (2 + 4 / 3)))
+    assert sum(ratios) / 4 < 1.42

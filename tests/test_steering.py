@@ -84,3 +84,25 @@ def test_a_full_resource_is_waited_for_beside_one_that_fails(policy_class):
         rig.repeat(8, PLAIN, 0)
         assert rig.burst(PLAIN, [0] * 20) == {"good": 20}
         assert "'bad': calls like this keep failing" in rig.simulator.place(rig.policy, PLAIN, 0).explain()
+
+
+def test_a_key_that_has_succeeded_is_not_turned_away_for_new_ones_that_fail(policy_class):
+    with Rig(policy_class, devices(fast=failing_from(100, 0.001), slow=0.01)) as rig:
+        rig.repeat(8, PLAIN, 1)
+        for key in range(100, 106):
+            rig.run(PLAIN, key)
+        assert failures(rig) == 3
+        assert rig.run(PLAIN, 1) == "fast"
+
+
+def test_a_run_of_bad_luck_is_forgiven_where_the_task_fails_elsewhere_too(policy_class):
+    def checked(device, is_bad):
+        if is_bad:
+            raise ValueError("bad input")
+
+    task = ds.Task("check", key=lambda is_bad: 0).extend(simulated=checked)
+    with Rig(policy_class, devices(fast=0.001, slow=0.01)) as rig:
+        for is_bad in [False, False, True] * 4:
+            for name in rig.devices:
+                rig.run(task.options(on=name), is_bad)
+        assert rig.repeat(4, task, True) == ["fast"] * 4

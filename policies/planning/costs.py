@@ -65,11 +65,16 @@ class Costs:
         timeline, estimate = self._timeline, node.estimate
         if timeline.refused and (node.request, candidate) in timeline.refused:
             return False
-        if candidate not in estimate.untried or not timeline.has_models:
-            return candidate in estimate.seconds
+        if candidate not in estimate.seconds:
+            return False
+        is_leap = estimate.is_distant and estimate.blind
+        if not (timeline.has_models and (is_leap or candidate in estimate.untried)):
+            return True
         spare_runs = self._window.work_ahead_seconds(node) / estimate.seconds[candidate]
         if candidate in estimate.blind:
             return spare_runs > BLIND_RUNS or not timeline.is_probing(candidate.identity)
+        if candidate not in estimate.untried:  # Its own timing does not say how it compares.
+            return spare_runs > BLIND_RUNS or not timeline.is_probing()
         if spare_runs > UNTRIED_RUNS or estimate.seconds[candidate] < SLOWER * estimate.best_seconds:
             return True
         return not timeline.is_running(node.request.family, candidate.identity)
