@@ -294,4 +294,4 @@ def test_slow_devices_help_with_an_erratic_task():
             start = rig.seconds
             rig.enqueue(task, sizes)
         ratios.append((rig.seconds - start) / (sum(sizes) / (2 + 4 / 3)))
-    assert sum(ratios) / 4 < 1.42
+    assert sum(ratios) / 4 < 1.15

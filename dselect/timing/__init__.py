@@ -14,5 +14,8 @@ How long will a call take?
 When should it go elsewhere, in order to learn?
     exploration  trials of resources that might be faster, and second looks when `rechecks` says so
 
+What should a plan assume, where timings are few or erratic?
+    pooling      draws them towards other resources', by as much as the task's `scatter` warrants
+
 `standing_choice` spares very short tasks most of this.
 """

@@ -20,6 +20,8 @@ _TASK_VARIANCE = 0.4**2
 _DISTANT_VARIANCE = 1.0
 # Whether a task's calls tell anything of each other shows only after some have run.
 _UNPROVEN_VARIANCE = 4.0
+# Where repeats are usually off by more than a factor of two, outliers are the rule, and three are no change.
+_ERRATIC_VARIANCE = math.log(2) ** 2
 # A first run that took this many times the usual time included a build.
 _LIKELY_BUILD = 8.0
 # A moving mean gains nothing from more timings than this.
@@ -115,7 +117,10 @@ def _beliefs(family: Family, case: Case, profiles: Sequence[Profile]) -> dict[st
         if basis is Basis.NOTHING:
             continue
         if basis is Basis.SAME_CALLS:
-            averaged = max(case.series[profile].runs - 2, 1)  # A series may drop its first two timings.
+            series = case.series[profile]
+            if family.scatter.of_repeats > _ERRATIC_VARIANCE:
+                seconds = series.plain_mean_seconds * profile.speed_factor.value
+            averaged = max(series.runs - 2, 1)  # A series may drop its first two timings.
             variance = family.scatter.of_repeats / min(averaged, _MOST_TIMINGS)
         elif (first := profile.first_run_seconds(case)) and first < _LIKELY_BUILD * seconds:
             seconds, variance = first, family.scatter.of_repeats

@@ -29,10 +29,11 @@ class Series:
     The first timing may include compiling and cold caches, so it only stands in until the second.
     """
 
-    __slots__ = ("_deviation", "_outliers", "_tolerance", "doubt", "runs", "seconds")
+    __slots__ = ("_deviation", "_outliers", "_tolerance", "doubt", "plain_mean_seconds", "runs", "seconds")
 
     def __init__(self, seconds: float, *, runs: int = 1, doubt: float = 1.0) -> None:
         self.seconds = seconds
+        self.plain_mean_seconds = seconds  # With the outliers, and without jumps.
         self.runs = runs
         self.doubt = doubt  # The least fraction of `seconds` that the second timing may turn out to be.
         self._deviation = 0.0  # Mean absolute logarithm of timing over estimate.
@@ -48,6 +49,7 @@ class Series:
 
     def add(self, seconds: float) -> bool:
         """Take in a timing, and say whether the estimate jumped."""
+        self.plain_mean_seconds += max(1 / self.runs, _SCATTERED_WEIGHT) * (seconds - self.plain_mean_seconds)
         self.runs += 1
         miss, tolerance = abs(math.log(seconds / self.seconds)), self._tolerance
         # Spikes only ever add time, so a lone trusted timing gives way to a faster one.

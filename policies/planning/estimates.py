@@ -116,14 +116,13 @@ class Estimator:
         is_repeat = any(each.has_succeeded(case) for each in profiles)
         doubt = math.exp(math.sqrt(family.scatter.of_repeats if is_repeat else family.scatter.of_new_keys))
         is_unsized = case.work is None and not is_repeat and doubt > _ERRATIC_DOUBT
-        doubt = min(doubt, _MOST_DOUBT)
         fastest = min(seconds, key=seconds.__getitem__)
         return Estimate(
             seconds=seconds,
             fastest=fastest,
             best_seconds=seconds[fastest],
             machine_seconds=1 / sum([workers(candidate) / each for candidate, each in seconds.items()]),
-            doubt=doubt * DISTANT_DOUBT if is_distant or is_unsized else doubt,
+            doubt=min(doubt, _MOST_DOUBT) * (DISTANT_DOUBT if is_distant or is_unsized else 1.0),
             untried=frozenset([each for each in seconds if each.identity not in tried]),
             blind=frozenset(blind),
             is_known=bool(tried),

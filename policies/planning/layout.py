@@ -110,13 +110,13 @@ class Layout:
         return Choice(node, candidate, SOONEST)
 
     def _least_to_lose(self, candidate: Candidate, node: Node) -> Node | None:
-        """Until models can be compared: the smallest call of a known task, or else the least urgent."""
+        """Until models can be compared: the smallest call, of a known task or else of the least urgent."""
         estimate, timeline = node.estimate, self._timeline
         is_guess = estimate.blind and (estimate.is_distant or not estimate.is_known)
         if not (is_guess and timeline.has_models and timeline.is_probing()):
             return None
         if node.rank is not None and node.rank.peers == 1:
-            return None  # If every task is one of a kind, they never can be.
+            return None  # Tasks that are each one of a kind would be passed over for good.
         others = [
             each for each in islice(self._as_urgent(node), CHOICE) if self._costs.is_allowed(each, candidate)
         ]

@@ -147,6 +147,5 @@ class Pending:
         self._prices.update(zip(candidates, map(math.exp, prices), strict=True))
 
     def _estimate(self, request: Request) -> Estimate:
-        if request.is_ready:
-            return self._estimator.estimate(self._model.look_up(request), request, request.eligible)
-        return self._estimator.estimate(self._model.look_up(request), request, self._candidates)
+        eligible = request.eligible if request.is_ready else self._candidates
+        return self._estimator.estimate(self._model.look_up(request), request, eligible)
