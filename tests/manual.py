@@ -51,6 +51,10 @@ def waiting_callers(policy):
     return len(policy._PolicyBase__scheduler.placer.callers.of)
 
 
+def is_waited_for(submission):
+    return bool(submission._wakeups)
+
+
 class Caller(threading.Thread):
     """Calls `policy.submit` on a thread of its own, and returns once that is waiting in line."""
 

@@ -12,7 +12,7 @@ from multiprocessing import get_context
 
 import anyio
 import pytest
-from manual import ManualBackend, counts, manual_task
+from manual import ManualBackend, counts, eventually, is_waited_for, manual_task
 
 import dselect as ds
 from dselect.core import arrivals
@@ -320,3 +320,25 @@ def test_a_callback_can_wait_for_the_group_while_its_dependents_callbacks_are_du
     second.add_done_callback(lambda done: waited.append(type(done.exception())))
     manual.finish()
     assert waited == [True, ZeroDivisionError]
+
+
+@pytest.mark.parametrize("way", ["close", "aclose", "shutdown"])
+def test_waiting_for_all_work_keeps_no_result(manual, way):
+    results, policy = weakref.WeakSet(), ds.RoundRobinPolicy(["a"], backend=manual)
+    task = manual_task(lambda resource: results.add(result := threading.Event()) or result)
+    executor = policy.executor()
+    first, last = [executor.submit(task) for _ in range(5)][::4]
+    waits = {
+        "close": policy.close,
+        "aclose": lambda: asyncio.run(policy.aclose()),
+        "shutdown": executor.shutdown,
+    }
+    with cf.ThreadPoolExecutor(1) as waiter:
+        waiter.submit(waits[way])
+        try:
+            eventually(lambda: is_waited_for(first) or is_waited_for(last))
+            for _ in range(3):
+                manual.finish(1)
+            assert not results
+        finally:
+            manual.finish_all()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from dselect.core import arrivals, dependencies, lifecycle
 from dselect.core.context import local
@@ -13,6 +14,7 @@ from dselect.core.interrupts import shielded
 from dselect.core.lifecycle import Phase
 from dselect.core.record import next_order
 from dselect.core.scheduler import Scheduler
+from dselect.core.submission import Submission, still_alive, weak_references
 
 
 class SubmissionGroup:
@@ -30,14 +32,13 @@ class SubmissionGroup:
         # A task cannot wait for itself, nor for the tasks that may be waiting for it.
         own = dependencies.with_dependents(() if local.parent is None else local.parent._lineage())
         thread = threading.get_ident()  # Nor can a callback for those that come after it on its thread.
-        while pending := [
-            each
-            for each in self._scheduler.open.copy()
-            if each._ticket < horizon and each not in own and each._callback_thread != thread
-        ]:
-            pending.reverse()
-            while pending:  # One by one, so that this list keeps no result alive.
-                submission = pending.pop()
+
+        def is_awaited(each: Submission[Any]) -> bool:
+            return each._ticket < horizon and each not in own and each._callback_thread != thread
+
+        while pending := weak_references(filter(is_awaited, self._scheduler.open.copy())):
+            # Newest first saves a wake-up for each. But a task may run them in place, and so keeps the order.
+            for submission in still_alive(reversed(pending) if local.parent is None else pending):
                 for wait in (submission.wait, submission._wait_for_callbacks):
                     if not wait(None if deadline is None else deadline - time.monotonic()):
                         return False
@@ -76,9 +77,8 @@ class Closer:
         import anyio.to_thread
 
         if arrivals.stop_accepting(self._scheduler):
-            pending = list(reversed(self._scheduler.open.copy()))
-            while pending:
-                if not (submission := pending.pop()).done():
+            for submission in still_alive(reversed(weak_references(self._scheduler.open.copy()))):
+                if not submission.done():
                     await submission._wait_async()
             await anyio.to_thread.run_sync(self._close_policy)
 

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from dselect.core.decorator import qualified_name
-from dselect.core.submission import Submission
+from dselect.core.submission import Submission, still_alive, weak_references
 from dselect.core.task import Task
 
 T = TypeVar("T")
@@ -37,9 +37,10 @@ class PolicyExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        pending = list(reversed(self._unfinished.copy()))
+        pending = weak_references(self._unfinished.copy())
         if cancel_futures:
-            for submission in pending:
+            for submission in still_alive(reversed(pending)):
                 submission.cancel()
-        while wait and pending:
-            pending.pop().wait()
+        if wait:
+            for submission in still_alive(pending):
+                submission.wait()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import _thread
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol, TypeVar, cast
 
@@ -271,3 +272,13 @@ class Submission(Future[T]):
         """In a forked child, where the task will never end and its callbacks are the parent's business."""
         self._condition, self._waiters = _StateLock(), []  # type: ignore[assignment]  # Locks may be held.
         self._end(None, error, is_cancelled=False)
+
+
+def weak_references(submissions: Iterable[Submission[Any]]) -> list[weakref.ref[Submission[Any]]]:
+    """For waiting on many. Whoever held them meanwhile would keep all of their results."""
+    return list(map(weakref.ref, submissions))
+
+
+def still_alive(references: Iterable[weakref.ref[Submission[Any]]]) -> Iterator[Submission[Any]]:
+    """One that is gone has ended, since its scheduler holds it until then."""
+    return (submission for reference in references if (submission := reference()) is not None)
