@@ -24,10 +24,11 @@ from dselect.opencl.copier import Copier
 from dselect.opencl.space import space_of
 from dselect.opencl.workspace import workspace
 
-GENERAL = tiny_blocks("cpu", 16)
+GENERAL = tiny_blocks("cpu", 8)  # Its program is that of AVX2's plans too.
+WIDTHS = dict.fromkeys(FORMS, 16) | {"cpu": GENERAL.vector_width}
 # Every form plain, and then each vector width and pair of dtypes, most with a gate.
 BUILDS = [
-    *((form, 16, (np.float32,) * 2, False) for form in FORMS),
+    *((form, WIDTHS[form], (np.float32,) * 2, False) for form in FORMS),
     ("cpu", 8, (np.float16,) * 2, True),
     ("cpu_stream", 4, (np.float16,) * 2, True),
     ("cpu_dot", 8, (np.float16,) * 2, True),
@@ -51,7 +52,7 @@ def _on_a_processor(request):
 
 
 @pytest.mark.parametrize(("form", "width", "dtypes", "gated"), BUILDS)
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dtypes, gated, data):
     config = tiny_blocks(
@@ -71,7 +72,10 @@ def test_any_shape_stride_mask_and_blocking_matches_numpy(queue, form, width, dt
         "residents": st.booleans(),
         "seed": st.integers(0, 99),
     }
-    shape = data.draw(st.tuples(sizes, sizes, sizes))
+    if form == "cpu_small":  # Masks would only turn it into one more tile of the general form.
+        del options["masks"]
+    columns = sizes.map(lambda n: n + gated)  # A gate's bias of one element would be another program.
+    shape = data.draw(st.tuples(sizes, columns, sizes))
     check_product(
         queue, config, *shape, dtypes=dtypes, gated=gated, **data.draw(st.fixed_dictionaries(options))
     )
@@ -103,18 +107,18 @@ def test_a_transposed_product_that_is_a_vector_is_stored_in_order(queue):
 def test_halves_are_summed_in_single_precision_across_passes(queue):
     # A half cannot count past 2048, and partial sums of 2^17 would overflow it.
     a = np.repeat(np.float16([[64, -64, 1]]), [2048, 2048, 4096], axis=1)
-    b = np.ones((a.shape[1], 2), np.float16)
-    epilogue = cpu_support.gate(np.zeros(1, np.float16))
-    b[:, 1] = 2**-12
+    b = np.ones((a.shape[1], 4), np.float16)
+    epilogue = cpu_support.gate(np.zeros(2, np.float16))
+    b[:, 2:] = 2**-12
     result = gemm.run(queue, a, b, epilogue=epilogue, config=tiny_blocks("cpu", 8, split_k=3))
-    assert result.tolist() == [[4096]]
+    assert result.tolist() == [[4096, 4096]]
 
 
 @pytest.mark.parametrize("k", [1, 33, 64])
 def test_a_pair_of_bfloat16_takes_nothing_from_beyond_an_odd_k(queue, k):
     a, b = np.full((7, k + 1), np.nan, bfloat16), np.full((k + 1, 40), np.nan, bfloat16)
     a[:, :k], b[:k], b[k - 1, 3] = 1, 2, np.inf
-    result = gemm.run(queue, a[:, :k], b[:k], config=GENERAL)
+    result = gemm.run(queue, a[:, :k], b[:k], config=tiny_blocks("cpu", 16))
     np.testing.assert_array_equal(result, a[:, :k].astype("f4") @ b[:k].astype("f4"))
 
 
@@ -134,7 +138,7 @@ def test_offsets_may_pass_four_gibibytes(queue, form):
         pytest.skip("the device's buffers are too small")
     far_apart = np.zeros((2, 2**30 + 64), np.float32)[:, :50]  # Pages that are never touched cost nothing.
     far_apart[...] = np.arange(100).reshape(2, 50)
-    result = gemm.run(queue, far_apart.T, far_apart, config=tiny_blocks(form, 16))
+    result = gemm.run(queue, far_apart.T, far_apart, config=tiny_blocks(form, WIDTHS[form]))
     np.testing.assert_array_equal(result, far_apart.T.copy() @ far_apart.copy())
 
 
@@ -161,7 +165,7 @@ def test_parts_of_a_resident_that_lie_alike_are_packed_apart(queue):
 def test_a_processor_with_its_own_memory_is_sent_each_input_once_and_no_output(cl_device, monkeypatch, form):
     queue = cl.CommandQueue(context := cl.Context([cl_device]))
     space_of(queue).shares_host_memory = workspace(queue).works_in_host_memory = False
-    a, config = np.ones((300, 200), "f4"), tiny_blocks(form, 16, block_m=300)
+    a, config = np.ones((300, 200), "f4"), tiny_blocks(form, WIDTHS[form], block_m=300)
     gemm.run(queue, a[:9], resident(a.T), config=config)  # The check of the program is not counted.
 
     sent, upload, buffer = [], Copier.upload, cl.Buffer

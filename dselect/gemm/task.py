@@ -28,10 +28,12 @@ class Gemm(Operation[GemmCall]):
     call_class = staticmethod(cost.class_of)
     prospect = staticmethod(cost.prospect)
 
-    def run_on_host(self, call: GemmCall) -> Any:
-        if call.sizes.cost < SMALL_COST and direct.suits(call):
+    def run_on_host(self, call: GemmCall, *, always_fuses: bool = False) -> Any:
+        if call.is_plain and call.dtype.char != "e":
+            return direct.run_plain(call)
+        if not always_fuses and call.sizes.cost < SMALL_COST and direct.suits(call):
             return direct.run(call)
-        return _run_in_numpy(call)
+        return execute(resolve_prologue(call), host.multiply)
 
     def run_on_queue(self, queue: cl.CommandQueue, call: GemmCall) -> Any:
         if call.prologue is not None:
@@ -72,15 +74,9 @@ class Gemm(Operation[GemmCall]):
         return super().refusal(kind, target, args, kwargs)
 
 
-def _run_in_numpy(call: GemmCall) -> Any:
-    if call.is_plain and call.dtype.char != "e":
-        return direct.run(call)
-    return execute(resolve_prologue(call), host.multiply)
-
-
 # The back ends look for a parameter named `out`, to keep such a call in this process.
 def _cpu(a: Any, b: Any, out: Any = None, **options: Any) -> Any:
-    return _run_in_numpy(parse(a, b, out, **options))
+    return gemm.run_on_host(parse(a, b, out, **options), always_fuses=True)  # so that `explain()` can tell
 
 
 def _opencl(queue: cl.CommandQueue, /, a: Any, b: Any, out: Any = None, **options: Any) -> Any:

@@ -18,7 +18,7 @@ from dselect.core.backend import HOST_PROCESSOR
 from dselect.core.errors import DeviceError
 from dselect.opencl import builds
 from dselect.operations import threads
-from dselect.operations.task import SMALL_COST, CallT, Operation, Prospect, is_queue
+from dselect.operations.task import SMALL_COST, TINY_COST, CallT, Operation, Prospect, is_queue
 from dselect.operations.turns import Schedule, Turns, Way
 from dselect.policies.earliest_finish import EarliestFinishPolicy
 
@@ -72,6 +72,8 @@ _forked = False  # A driver's threads do not survive a fork.
 
 
 def run(operation: Operation[CallT], call: CallT) -> Any:
+    if call.cost < TINY_COST and operation.prospect(call) is Prospect.NONE:
+        return operation.run_on_host(call)
     name = operation, operation.call_class(call)
     prospect, turns = _classes.get(name) or _add_class(name, operation.prospect(call), call.cost)
     if turns is None:

@@ -59,8 +59,8 @@ class GemmCall(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether `numpy.matmul(a, b, out)` is all the arithmetic."""
-        is_scaled = self.c is not None or not _is_one(self.alpha)
-        return self.epilogue is None and self.prologue is None and not is_scaled and self.is_dense
+        has_no_option = self.c is self.prologue is self.epilogue is self.out_mask is self.a_mask is None
+        return has_no_option and _is_one(self.alpha)
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to submit with `gemm`, for this call. Options at their defaults are left out."""
@@ -125,10 +125,10 @@ def parse(
             np.matmul.resolve_dtypes((dtype, dtype, out.dtype))
         if out is not None and out.shape != sizes.shape:
             check_out_shape(a.shape, b.shape, out.shape)
-    return GemmCall(
+    return tuple.__new__(GemmCall, (  # in half the time of its own constructor
         a, b, out, alpha, beta, c, prologue, epilogue, out_mask, a_mask, mask_block, config, bool(keep),
         dtype, sizes,
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 parse.__qualname__ = "gemm"  # the name in Python's own errors about missing or unknown arguments

@@ -15,8 +15,14 @@ from dselect.operations.functions import call_function
 from dselect.operations.operands import Operand, on_host
 
 
+def run_plain(call: GemmCall) -> Any:
+    """Not for float16, whose loop in NumPy is hundreds of times slower."""
+    z = np.matmul(_converted(call.a, call.dtype), _converted(call.b, call.dtype), call.out)
+    return Resident.wrap(np.asarray(z)) if call.keep else z
+
+
 def suits(call: GemmCall) -> bool:
-    """Whether `run` can do the call. It can do a plain one too, unless that is float16 and has `out`."""
+    """Whether `run` can do the call."""
     is_out_simple = call.out is None or call.epilogue is not None  # NumPy's own rules for it are wider
     return call.is_dense and is_out_simple and call.dtype.char in KERNEL_CHARS
 
@@ -25,12 +31,8 @@ def run(call: GemmCall) -> Any:
     if call.prologue is not None:
         call = apply_prologue(call, call.prologue)
     dtype = call.dtype
-    real = FLOAT32 if dtype.char == "e" else dtype  # NumPy's float16 loop is hundreds of times slower
-    a, b = _converted(call.a, real), _converted(call.b, real)
-    if call.is_plain and real is dtype:
-        z = np.matmul(a, b, call.out)
-        return Resident.wrap(np.asarray(z)) if call.keep else z
-    z = np.matmul(a, b)
+    real = FLOAT32 if dtype.char == "e" else dtype
+    z = np.matmul(_converted(call.a, real), _converted(call.b, real))
     if call.alpha != 1:
         z *= call.alpha
     if call.c is not None:
