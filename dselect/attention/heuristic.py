@@ -29,7 +29,7 @@ class CpuTiles:
     """Each field is a define of kernels/cpu_attention.cl."""
 
     width: int
-    tile_rows: int
+    registers: int
     tile_vectors: int
     block_keys: int
 
@@ -88,6 +88,7 @@ PLAINEST = GpuTiles(
     block_queries=8, block_keys=16, block_values=32, step=8, tile_queries=1, lanes=4, query_depth=8
 )
 
+_MOST_TILE_VECTORS = 4  # Of the CPU kernel, whose build takes longer with each width.
 _RUN = 4  # As in the kernel.
 _OPERANDS_BYTES = 160  # Likewise.
 _INDEX_REGISTERS = 72  # What compilers add for addresses and counters.
@@ -108,13 +109,13 @@ def ranked_tiles(hardware: Hardware, sizes: Sizes) -> tuple[Tiles, ...]:
 
 def _cpu_tiles(hardware: Hardware, real_bytes: int) -> CpuTiles:
     """One program serves every shape, as the kernel narrows its tiles by itself."""
-    rows = 6
-    # Beside the sums, a step holds one row of vectors and a broadcast element.
-    vectors = (hardware.max_registers - 1) // (rows + 1)
+    # A wider tile reads k and v less often. Beside at least four rows of sums, a step holds one row of
+    # vectors and a broadcast element.
+    vectors = min((hardware.max_registers - 1) // 5, _MOST_TILE_VECTORS)
     vector_bytes = hardware.vector_bits // 8
     # A block's weights are written, read twice and read again for each tile of the output, all in L1.
     block_keys = min(128, hardware.l1_bytes // 2 // (vectors * vector_bytes) // 16 * 16)
-    return CpuTiles(vector_bytes // real_bytes, rows, vectors, max(block_keys, 16))
+    return CpuTiles(vector_bytes // real_bytes, hardware.max_registers, vectors, max(block_keys, 16))
 
 
 def _gpu_candidates(sizes: Sizes) -> list[GpuTiles]:

@@ -8,10 +8,10 @@
 // weights, and when the greatest grows, what has been summed is scaled down to match.
 //
 // Defined by the launcher, besides what problem.cl needs:
-//   WIDTH                    lanes in one vector register
-//   TILE_ROWS, TILE_VECTORS  the register tile
-//   BLOCK_KEYS               keys a step
-//   SCORE                    how the score function runs: one of the three below
+//   WIDTH, REGISTERS  lanes in one vector register, and how many of those there are
+//   TILE_VECTORS      the width of the register tile
+//   BLOCK_KEYS        keys a step
+//   SCORE             how the score function runs: one of the three below
 
 #define NO_SCORE 0
 #define SCORE_ALONG_QUERIES 1  // it was traced on the transposed scores
@@ -28,6 +28,8 @@ typedef struct {
 } Worker;
 
 // ---- The two products ----
+
+#define TILE_ROWS 6  // or 4, where the registers do not hold that many
 
 // `height` and `width` are constants wherever these are used, so the sums never leave their registers.
 #define EACH_ROW(i) UNROLLED for (int i = 0; i < TILE_ROWS; i++) if (i < height)
@@ -78,7 +80,7 @@ OUTLINE void multiply(const Tile *tile, const Product *whole, Lookahead *ahead)
     Product rest = *whole;
     AT_WIDTH_OF(tile) {
         // A register tile of few rows waits on its own sums, so eight are taken as two fours.
-        ROLLED while (rest.rows >= TILE_ROWS && rest.rows != 8)
+        ROLLED while ((TILE_ROWS + 1) * width < REGISTERS && rest.rows >= TILE_ROWS && rest.rows != 8)
             multiply_rows(&rest, ahead, TILE_ROWS, width);
         ROLLED while (rest.rows >= 4)
             multiply_rows(&rest, ahead, 4, width);
