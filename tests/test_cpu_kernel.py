@@ -240,7 +240,7 @@ def test_a_one_core_sub_device_does_all_the_units(queue):
     [
         ({"threads_m": 16}, "one thread a group"),
         ({"vector_width": 5}, "vector_width must be one of"),
-        ({"tile_n": 24}, "multiple of vector_width"),
+        ({"tile_n": 20}, "multiple of vector_width"),
         ({"tile_m": 1000}, "64 vector registers"),
         ({"local_bytes": 2**30}, "local memory"),
         ({"block_m": 1, "split_k": 2**20}, "scratch memory"),

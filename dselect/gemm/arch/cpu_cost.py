@@ -41,6 +41,7 @@ SPECIAL_TILE_FACTOR, SPECIAL_TILE_CYCLES = 1.02, 10_000
 ROW_START_BYTES = 1024  # Where only a part of each row is read, it costs as if it were this much longer.
 PREPACKED_READING_FACTOR = 0.75  # One run of addresses.
 LONE_ROW_READING_FACTOR = 1.25  # The same under one row of narrow vectors, which keeps few reads in flight.
+ONE_LINE_READING_FACTOR = 1.5  # Where a tile prefetches just one cache line of each row.
 STREAM_READING_FACTOR = 2  # Dozens of rows side by side.
 
 
@@ -57,7 +58,7 @@ def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
     multiplying = _multiplying_cycles(desc, layout, unit)
     reading = _read_bytes(desc, layout, unit, shape.n) / bandwidth * crowding
     packing = _packing_cycles(desc, layout, unit, crowding)
-    if columns < shape.n and shape.m * shape.n * desc.dtype.itemsize >= FRESH_RESULT_BYTES:
+    if columns < shape.n and _sharing_rows_is_slow(desc, rows):
         packing += rows * columns * desc.dtype.itemsize / MEMORY_BYTES_PER_CYCLE
     unit_cycles = max(multiplying, reading) + OVERLAP_LOSS * min(multiplying, reading) + packing + UNIT_CYCLES
 
@@ -92,6 +93,13 @@ def best_packed_tile(desc: GemmDesc) -> Tile:
     return min(tiles, key=cycles)
 
 
+def _sharing_rows_is_slow(desc: GemmDesc, rows: int) -> bool:
+    """Whether cores lose by writing to the same rows of the result. On Zen 3 they did at any size."""
+    if forms.has_narrow_vectors(desc) and desc.hardware.compute_units > 1 and rows > forms.FEW_ROWS:
+        return True
+    return desc.m * desc.n * desc.dtype.itemsize >= FRESH_RESULT_BYTES
+
+
 def _multiplying_cycles(desc: GemmDesc, layout: Layout, unit: Shape) -> float:
     """The time that one unit would take if its operands were always in cache."""
     if layout.kernel == "cpu_axpy":
@@ -118,6 +126,8 @@ def _read_bytes(desc: GemmDesc, layout: Layout, unit: Shape, all_columns: int) -
             return b_bytes
     elif not _prefetches_b(layout, unit):
         b_bytes = 0  # Its packing waits for it.
+    elif layout.tile_n * unit.b_bytes <= forms.LINE_BYTES and unit.m <= forms.FEW_ROWS:
+        b_bytes *= ONE_LINE_READING_FACTOR
     a_bytes = unit.m * unit.k * unit.a_bytes * ceil_div(unit.n, layout.panel_n)
     return b_bytes + a_bytes * (LIVE_SHARE if desc.mask_block else 1)
 

@@ -10,6 +10,7 @@ TILES: dict[int, dict[str, tuple[tuple[int, int], ...]]] = {
     32: {"cpu": ((6, 4), (8, 3), (8, 2)), "cpu_stream": ((8, 3),), "cpu_dot": ((4, 4), (8, 1))},
     16: {"cpu": ((6, 2), (4, 3)), "cpu_stream": ((6, 2),), "cpu_dot": ((2, 4), (8, 1))},
 }
+LINE_BYTES = 64  # Of the caches.
 FEW_ROWS = 192  # Up to about here, bringing b takes a noticeable share of the time.
 
 
@@ -46,7 +47,7 @@ def vector_lanes(desc: GemmDesc) -> int:
 
 def has_narrow_vectors(desc: GemmDesc) -> bool:
     """Narrower than a cache line, as NARROW_VECTORS in kernels/cpu_prefetch.cl."""
-    return desc.hardware.vector_bits < 512
+    return desc.hardware.vector_bits < 8 * LINE_BYTES
 
 
 def tiles(desc: GemmDesc, form: str) -> list[Tile]:

@@ -4,11 +4,10 @@ import struct
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dselect.gemm.arch.cpu_forms import shares_panels
+from dselect.gemm.arch.cpu_forms import LINE_BYTES, shares_panels
 from dselect.gemm.config import GemmConfig
 from dselect.opencl.integers import ceil_div, round_up
 
-LINE_BYTES = 64
 MOST_PACKED_A_BYTES = 2**28  # Over all workers, and a sixteenth of it for one.
 # Drawing a ticket moves a cache line between cores, so small units are drawn several at a time.
 LEAST_TICKET_MULTIPLY_ADDS = 2**19

@@ -38,7 +38,7 @@ def multiply(queue: cl.CommandQueue, product: Product) -> cpu.Launch | None:
         checks.require(queue, launch.source, _check, product, config)
         launch(queue, product)
     except (BuildError, cl.Error, MemoryError) as error:  # Separate passes have more ways to recover.
-        reason = str(error).splitlines()[0]
+        reason = str(error).partition("\n")[0]
         suspensions.suspend(launch.source, reason)
         note(f"passed over the kernel for whole rows: {reason}")
         return None

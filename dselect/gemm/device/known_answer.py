@@ -15,6 +15,7 @@ from dselect.gemm.config import GemmConfig
 from dselect.gemm.device import cpu, gpu
 from dselect.gemm.product import Product
 from dselect.opencl import checks
+from dselect.opencl.integers import ceil_div
 from dselect.operations.masks import Mask
 
 Launch = cpu.Launch | gpu.Launch
@@ -81,7 +82,7 @@ def _shapes(config: GemmConfig) -> list[tuple[int, int, int, int]]:
 
 def _sample(like: Product, traits: Traits, batch: int, m: int, n: int, k: int) -> Product:
     sides = 1 + like.gated
-    n_out = -(-n // sides)
+    n_out = ceil_div(n, sides)
     n = n_out * sides
     a = _operand((batch, m, k), traits.a_dtype, traits.a_transposed, seed=1)
     b = _operand((batch, k, n), traits.b_dtype, traits.b_transposed, seed=2)

@@ -108,7 +108,4 @@ def _check(
     for rows in (z, np.asfortranarray(z)):
         result[...] = np.finfo(np.float16).max
         launch(queue, sample, rows, result, form)
-        if wrong := np.count_nonzero(sample.mismatches(z, result)):
-            raise checks.WrongAnswerError(
-                f"{wrong} of {result.size} results of a known-answer check are wrong"
-            )
+        checks.expect_no(sample.mismatches(z, result))
