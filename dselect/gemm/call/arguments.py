@@ -59,8 +59,8 @@ class GemmCall(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether `numpy.matmul(a, b, out)` is all the arithmetic."""
-        has_no_option = self.c is self.prologue is self.epilogue is self.out_mask is self.a_mask is None
-        return has_no_option and _is_one(self.alpha)
+        is_product_alone = self.prologue is self.epilogue is None and self.c is None
+        return is_product_alone and self.out_mask is self.a_mask is None and _is_one(self.alpha)
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to submit with `gemm`, for this call. Options at their defaults are left out."""

@@ -39,8 +39,10 @@ INLINE Prefetch plan_prefetch(const Plan *plan, const Operands *operands, const 
 #if !STREAM && !DOT
     const Piece next = piece_after(plan, unit, piece);
     const Strides b = plan->b;
+    if (b.column != 1)
+        return prefetch;
     // One strip of wide vectors reads a packed b from end to end, and the core's own prefetcher does better.
-    if (b.column != 1 || (plan->b_tile && plan->m <= TILE_M && !NARROW_VECTORS))
+    if (!NARROW_VECTORS && plan->b_tile && plan->m <= TILE_M)
         return prefetch;
     Panel panel = {0, b.row, TILE_N, plan->n};
     const __global void *first = operands->b + offset_of(b, unit->batch, next.pass.begin, next.columns.begin);
