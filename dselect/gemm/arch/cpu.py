@@ -21,6 +21,7 @@ SMALL_BLOCK_ROWS = 256
 MOST_AXPY_ROWS = 8
 MOST_DOT_COLUMNS = 12
 MOST_SMALL_SIZE = 48
+MOST_NARROW_STREAM_ROWS = 20
 
 AMPLE_PANEL_COLUMNS = 64  # With narrow vectors, multiplying by so many hides the reading of a from L3.
 DEEP_PASS = 1024  # Products summed in a row. Rounding error grows with its root, so passes stop about here.
@@ -135,7 +136,8 @@ def _suitable_tiles(desc: GemmDesc, shape: Shape) -> Iterator[Tile]:
     # A resident b is packed for one width of tile, so that must not change with the number of rows.
     is_fixed = forms.is_prepacked(desc, shape, "cpu") and shape.n >= packed[0].n
     yield from [cpu_cost.best_packed_tile(desc)] if is_fixed else packed
-    if shape.m <= FEW_ROWS and not shape.b_transposed:
+    most_stream_rows = MOST_NARROW_STREAM_ROWS if forms.has_narrow_vectors(desc) else FEW_ROWS
+    if shape.m <= most_stream_rows and not shape.b_transposed:
         yield from forms.tiles(desc, "cpu_stream")
     yield from (
         tile for tile in forms.tiles(desc, "cpu_dot") if shape.n <= (MOST_DOT_COLUMNS if tile.n > 1 else 1)

@@ -42,7 +42,7 @@ ROW_START_BYTES = 1024  # Where only a part of each row is read, it costs as if 
 PREPACKED_READING_FACTOR = 0.75  # One run of addresses.
 LONE_ROW_READING_FACTOR = 1.25  # The same under one row of narrow vectors, which keeps few reads in flight.
 ONE_LINE_READING_FACTOR = 1.5  # Where a tile prefetches just one cache line of each row.
-STREAM_READING_FACTOR = 2  # Dozens of rows side by side.
+STREAM_READING_FACTOR, DEEP_STREAM_READING_FACTOR = 2, 1.5  # Dozens of rows side by side.
 
 
 def get_layout_info(desc: GemmDesc, layout: Layout) -> LayoutInfo:
@@ -117,7 +117,8 @@ def _read_bytes(desc: GemmDesc, layout: Layout, unit: Shape, all_columns: int) -
     if layout.kernel == "cpu_axpy":
         return b_bytes
     if layout.kernel == "cpu_stream":
-        return b_bytes * STREAM_READING_FACTOR
+        is_deep = forms.has_narrow_vectors(desc) and layout.block_k > 64  # so its rows share few cache sets
+        return b_bytes * (DEEP_STREAM_READING_FACTOR if is_deep else STREAM_READING_FACTOR)
     if forms.is_prepacked(desc, unit, layout.kernel):
         is_narrow = forms.has_narrow_vectors(desc)
         factor = LONE_ROW_READING_FACTOR if is_narrow and unit.m == 1 else PREPACKED_READING_FACTOR
