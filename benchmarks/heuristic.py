@@ -69,15 +69,7 @@ def planning_times() -> list[Figure]:
     }
     shapes |= {(size, size, size) for size in (64, 128, 256, 512, 1024, 4096)}
     figures = []
-    for name in ONE_OF_EACH_FAMILY:
-        times = [cold_milliseconds(name, shape) for shape in shapes]
-        note = f"median {statistics.median(times):.2f} ms"
-        figures.append(
-            Figure(
-                f"Cold, {name}, worst of {len(shapes)} shapes", max(times), at_most=2, unit=" ms", note=note
-            )
-        )
-
+    # First, as the made-up hardware of the cold runs shares its hash with the real one.
     desc = GemmDesc(4096, 4096, 4096, hardware="sm_90")
     for measure, call in (
         ("Cached", lambda: get_best_config(desc)),
@@ -88,6 +80,15 @@ def planning_times() -> list[Figure]:
     ):
         microseconds = min(timeit.repeat(call, number=10_000)) * 1e6 / 10_000
         figures.append(Figure(measure, microseconds, at_most=5, unit=" us"))
+
+    for name in ONE_OF_EACH_FAMILY:
+        times = [cold_milliseconds(name, shape) for shape in shapes]
+        note = f"median {statistics.median(times):.2f} ms"
+        figures.append(
+            Figure(
+                f"Cold, {name}, worst of {len(shapes)} shapes", max(times), at_most=2, unit=" ms", note=note
+            )
+        )
     return figures
 
 

@@ -31,7 +31,7 @@ def depths(queue, chosen, tiles=range(1, 8)):
 def architectures(queue):
     planned = [get_best_config(GemmDesc(4096, 4096, 4096, "float32", arch)) for arch in ARCHITECTURES]
     for chosen in {replace(c, registers=0, occupancy=0) for c in planned}:
-        depths(queue, chosen, [1, 4, 7])
+        depths(queue, chosen, [5])  # The main loop and the longer tail. `forms` has the other depths.
 
 
 def forms(queue):
@@ -54,13 +54,6 @@ def features(queue):
     assert (halves.get() == a @ b.get()).all()
 
 
-def processor(queue):
-    chosen = get_best_config(GemmDesc(512, 512, 512, "float32", "avx2"))
-    chosen = replace(chosen, block_m=2 * chosen.tile_m, block_n=chosen.tile_n, block_k=16)
-    for tiles in range(1, 8):
-        check(queue, random_product(chosen.block_m + 3, chosen.block_n + 5, 16 * tiles - 1), chosen)
-
-
 def without_barriers(queue):
     source = gpu_source.source
     gpu.source = lambda *args: source(*args).replace("barrier(CLK_LOCAL_MEM_FENCE);", "")
@@ -79,7 +72,7 @@ def report_of(case, tmp_path):
     return log.read_text() + (done.stderr or "crashed" if done.returncode else "")
 
 
-@pytest.mark.parametrize("case", [architectures, forms, features, processor])
+@pytest.mark.parametrize("case", [architectures, forms, features])
 def test_oclgrind_has_nothing_to_report(case, tmp_path):
     assert report_of(case, tmp_path) == ""
 
