@@ -1,6 +1,7 @@
 """Runs the programs of each release against this checkout, and opens a store that the release wrote."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,8 @@ def check(commit: str, tests: str, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    # A shell's background job ignores Ctrl-C, and the release's tests of it would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for commit, tests in RELEASES.items():
         with tempfile.TemporaryDirectory() as folder:
             check(commit, tests, Path(folder))

@@ -19,6 +19,8 @@ import os, signal, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import dselect as ds
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+
 def interrupt_in(seconds):
     threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
 """
