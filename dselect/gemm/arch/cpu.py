@@ -156,7 +156,8 @@ def _partitions(desc: GemmDesc, shape: Shape, tile: Tile) -> Iterator[_Parts]:
         yield _Parts()
         return
     if desc.mask_block:  # Units of one panel even out the work, and keep their waiting sums in cache.
-        yield _Parts(n=ceil_div(n * min(k, DEEP_MASKED_PASS), _cached_reals(desc)))
+        panel = max(_cached_reals(desc), _least_panel_elements(desc))
+        yield _Parts(n=ceil_div(n * min(k, DEEP_MASKED_PASS), panel))
     padded_sums_bytes = desc.batch * (m + 16) * (n + 2 * tile.n + 32) * desc.accumulator_bytes
     for count in (least, 4 * least):
         yield _Parts(n=count)
@@ -239,7 +240,15 @@ def _cached_reals(desc: GemmDesc) -> int:
 
 def _panel_elements(desc: GemmDesc, shape: Shape) -> int:
     """Half of L2, or with few rows a quarter, as the next panel is then on its way for most of the time."""
-    return desc.hardware.l2_bytes // (2 if shape.m > FEW_ROWS else 4) // forms.packed_bytes(desc, shape)
+    cached = desc.hardware.l2_bytes // (2 if shape.m > FEW_ROWS else 4) // forms.packed_bytes(desc, shape)
+    return max(cached, _least_panel_elements(desc))
+
+
+def _least_panel_elements(desc: GemmDesc) -> int:
+    """A masked panel may overflow L2: a band of rows reads only its live part, and does so many times."""
+    if desc.mask_block and forms.has_narrow_vectors(desc):
+        return AMPLE_PANEL_COLUMNS * min(desc.k, DEEP_MASKED_PASS)
+    return 0
 
 
 def _scratch_bytes(desc: GemmDesc) -> int:
