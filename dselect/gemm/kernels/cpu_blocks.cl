@@ -35,6 +35,8 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
         .earlier_row = plan->sums_row,
         .destination_row_bytes = storing ? plan->out.row * sizeof(out_stored) : plan->sums_row * sizeof(real),
     };
+    if (!DOT && a_mask.flags)  // a live stretch is too short to prefetch a line behind
+        tile.look_ahead += NARROW_VECTORS * LINE(a_packed);
 
     // A strip never straddles two rows of a mask, so a dead block is not read and its NaNs go nowhere.
     Range band = {0, 0}, strip;
@@ -77,7 +79,7 @@ INLINE void multiply_panel(const Plan *plan, const Operands *operands, const Res
                 tile.earlier = first ? 0 : sums + at;
                 tile.sums = j < direct ? (__global real *)out + j : storing ? strip_sums + at : sums + at;
                 tile.destination = storing ? (__global uchar *)(out + j) : (__global uchar *)tile.sums;
-                tile.prefetches_a = j + side == 0 && !plan->mask_block;
+                tile.prefetches_a = j + side == 0 && !out_mask.flags;
                 tile.next_b = share_of(prefetch, unit->block_rows.end - strip.end, side, j / TILE_N);
                 multiply_tile(&tile);
             }
