@@ -72,10 +72,10 @@ def main():
     print(describe_machine())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        threads_before = threading.active_count()
         stalls, baselines, out_of_order, threads = [], [], 0, 0
         for _ in range(3):
             served = []
+            threads_before = threading.active_count()  # AnyIO may keep the one that closed the last policy.
             gc.collect()
             stall, most_threads = asyncio.run(with_policy(pool, served))
             gc.collect()
