@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
+
+from dselect.core.timers import timers
 
 # A policy may change its mind with time alone, so a refused task is offered again at growing gaps.
 FIRST_GAP_SECONDS = 0.002
@@ -50,10 +50,7 @@ SetAlarm = Callable[[float, Alarm], None]
 
 
 def set_real_alarm(seconds: float, alarm: Alarm) -> None:
-    timer = threading.Timer(min(seconds, LONGEST_REAL_GAP_SECONDS), alarm.ring)
-    timer.name, timer.daemon = "dselect-alarm", True
-    with suppress(RuntimeError):  # The interpreter is finalising.
-        timer.start()
+    timers.call_in(min(seconds, LONGEST_REAL_GAP_SECONDS), alarm.ring)
 
 
 class Alarms:
