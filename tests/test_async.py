@@ -171,3 +171,27 @@ def test_a_closed_loop_gives_up_its_place_in_line(manual):
     manual.finish()
     assert caller.answer().resource == "a"
     assert not any(task.done() for task in stranded)
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("timeout", [None, 0.05])
+async def test_a_caller_may_wake_to_find_its_task_waiting_for_a_retry(manual, timeout):
+    class Hesitant(ds.PolicyBase):
+        refusals = 0
+
+        def try_select_impl(self, request):
+            self.refusals -= 1
+            return request.candidates[0] if self.refusals < 0 else None
+
+    policy = Hesitant(["a", "b"], backend=manual, capacity=1, submit_timeout=timeout)
+    policy.submit(TASK), policy.submit(TASK)
+    waiting = asyncio.create_task(policy.submit_async(manual_task(retries=1)))
+    await asyncio.sleep(0)
+    behind = asyncio.create_task(policy.submit_async(TASK))
+    manual.finish_all()
+    policy.refusals = 1  # So `behind` joins the line, and starts the task ahead of it too.
+    await asyncio.sleep(0)
+    manual.jobs.pop(0).fail(ds.DeviceError("gone"))
+    retried = await asyncio.wait_for(waiting, 10)
+    manual.finish_all()
+    assert retried.result(0) == (await behind).resource == "b"

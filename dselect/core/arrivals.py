@@ -93,13 +93,18 @@ def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller
         elif not caller.is_coroutine or caller.thread != threading.get_ident():
             scheduler.confirm(agenda, record)
         scheduler.rounds.follow_up(agenda)
-    return record.state is not READY
+    return not _awaits_first_place(scheduler, record)
 
 
 @transition
 def time_out(scheduler: Scheduler, agenda: Agenda, record: Record, error: Exception) -> None:
-    if record.state is READY:
+    if _awaits_first_place(scheduler, record):
         scheduler.placer.turn_away(record, error)
+
+
+def _awaits_first_place(scheduler: Scheduler, record: Record) -> bool:
+    """A task that another caller has started may be ready again, for a retry, before its own caller wakes."""
+    return record.state is READY and record in scheduler.placer.callers.of
 
 
 @transition
