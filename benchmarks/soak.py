@@ -6,6 +6,7 @@ import gc
 import logging
 import random
 import sys
+import time
 from collections import Counter, deque
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -37,6 +38,7 @@ class Growth:
         self.samples = []
 
     def sample(self):
+        time.sleep(0.2)  # Idle timer threads end.
         gc.collect()
         process = psutil.Process()
         self.samples.append((process.memory_info().rss / 2**20, process.num_threads(), CountedBuffer.live))

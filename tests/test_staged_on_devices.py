@@ -4,6 +4,7 @@ Under `scripts/on-remote-pocl` the device has memory of its own, and the bytes o
 """
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -69,3 +70,21 @@ def test_a_graph_that_overflows_the_device_is_right(queue, monkeypatch, policy_t
             else:
                 nodes.append((policy.enqueue(gemm, w, x, keep=True), w_value @ x_value))
     assert all(np.array_equal(submission.result(), value) for submission, value in nodes[3:])
+
+
+def test_array_arithmetic_is_right_on_queues_that_share_a_context(cl_context):
+    def count_up(queue, x):
+        total = x
+        for _ in range(49):
+            total = total + x
+        return total
+
+    task = ds.Task("count up", opencl=count_up, staged=True)
+    queues, interval = [cl.CommandQueue(cl_context) for _ in range(4)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ds.RoundRobinPolicy(queues) as policy:
+            totals = [policy.enqueue(task, np.full(16, n, np.int32)) for n in range(60)]
+    finally:
+        sys.setswitchinterval(interval)
+    assert [set(each.result().get()) for each in totals] == [{50 * n} for n in range(60)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from dselect.backends.opencl import processors
+from dselect.backends.opencl import array_kernels, processors
 from dselect.backends.opencl.faults import is_device_fault
 from dselect.backends.opencl.queue_threads import QueueThreads, is_profiling, wait_for_returned
 from dselect.core.backend import BackendBase
@@ -31,6 +31,7 @@ class OpenCLBackend(BackendBase):
 
     def __init__(self) -> None:
         self._threads: dict[int, QueueThreads] = {}
+        array_kernels.launch_one_at_a_time()
 
     def accepts(self, resource: Any) -> bool:
         return isinstance(resource, cl.CommandQueue)

@@ -12,6 +12,8 @@ from contextlib import suppress
 
 # A thread with nothing to wait for ends after this long.
 LINGER_SECONDS = 0.05
+# One makes a call while the other watches. More end as soon as their calls return.
+MOST_WATCHERS = 2
 
 
 class Timers:
@@ -44,6 +46,8 @@ class Timers:
 
     def _next_due(self) -> Callable[[], None] | None:
         with self._changed:
+            if self._watchers >= MOST_WATCHERS:
+                return None
             self._watchers += 1
             while self._changed.wait_for(lambda: self._calls, LINGER_SECONDS):
                 if (seconds := self._calls[0][0] - time.monotonic()) <= 0:
