@@ -43,6 +43,7 @@ class Timers:
     def _serve(self) -> None:
         while (call := self._next_due()) is not None:
             call()
+            del call  # A thread that watches for other policies must not keep this one alive.
 
     def _next_due(self) -> Callable[[], None] | None:
         with self._changed:
