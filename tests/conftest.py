@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public measurements are not in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
 
 
 @pytest.fixture

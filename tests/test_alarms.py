@@ -1,9 +1,7 @@
 """Tasks that only the passing of real time can place."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from manual import eventually
 
 import dselect as ds
@@ -19,12 +17,6 @@ class Reluctant(ds.PolicyBase):
     def try_select_impl(self, request):
         self.threads.append(threading.current_thread())
         return request.candidates[0] if self.is_willing(self.threads) else None
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(1) as pool:
-        yield pool
 
 
 def test_offers_share_a_few_threads_which_then_end(pool):

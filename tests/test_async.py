@@ -1,6 +1,5 @@
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -14,12 +13,6 @@ TASK = manual_task(lambda resource, *args: args)
 @pytest.fixture(params=["asyncio", "trio"])
 def run(request):
     return lambda main: anyio.run(main, backend=request.param)
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor(1) as pool:
-        yield pool
 
 
 def test_results_and_errors_are_awaited(run, pool):

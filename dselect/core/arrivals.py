@@ -13,7 +13,7 @@ from dselect.core.interrupts import exposed
 from dselect.core.lifecycle import OPEN, Phase
 from dselect.core.record import Record
 from dselect.core.scheduler import Scheduler, transition
-from dselect.core.selection import ENDED, READY
+from dselect.core.selection import ENDED
 
 # Their records take 2 GB, or twice that in a thread pool's queue.
 MAX_UNFINISHED_TASKS = 1 << 20
@@ -93,18 +93,13 @@ def collect(scheduler: Scheduler, agenda: Agenda, record: Record, caller: Caller
         elif not caller.is_coroutine or caller.thread != threading.get_ident():
             scheduler.confirm(agenda, record)
         scheduler.rounds.follow_up(agenda)
-    return not _awaits_first_place(scheduler, record)
+    return not placer.awaits_first_place(record)
 
 
 @transition
 def time_out(scheduler: Scheduler, agenda: Agenda, record: Record, error: Exception) -> None:
-    if _awaits_first_place(scheduler, record):
+    if scheduler.placer.awaits_first_place(record):
         scheduler.placer.turn_away(record, error)
-
-
-def _awaits_first_place(scheduler: Scheduler, record: Record) -> bool:
-    """A task that another caller has started may be ready again, for a retry, before its own caller wakes."""
-    return record.state is READY and record in scheduler.placer.callers.of
 
 
 @transition

@@ -201,6 +201,10 @@ class Placer:
 
     # Callers that will not, or cannot, come for their places.
 
+    def awaits_first_place(self, record: Record) -> bool:
+        """A task that another caller has started may be ready again, for a retry, before its own wakes."""
+        return record.state is READY and record in self.callers.of
+
     def turn_away(self, record: Record, error: Exception) -> None:
         if record.state is PLACED:
             self.take_back(record)
@@ -222,6 +226,6 @@ class Placer:
     def restore(self, thread: int) -> bool:
         set_aside = self.callers.away.pop(thread, ())
         for record in set_aside:
-            if record.state is READY and record in self.callers.of:
+            if self.awaits_first_place(record):
                 self.add(record)
         return bool(set_aside)

@@ -30,7 +30,7 @@ FAR_SLOWER = 8.0
 LARGE = 3.0
 # Waking a thread can take this long, which makes no resource late.
 _LEAST_GRACE_SECONDS = 0.001
-# On a real clock, each look at the time starts a thread.
+# On a real clock, each look at the time wakes a thread.
 _SHORTEST_WATCH_SECONDS = 0.01
 
 
