@@ -55,6 +55,32 @@ def test_exit_finishes_open_work_without_retries_and_logs_unread_errors():
     assert "nobody read its error" in done.stderr
 
 
+@pytest.mark.parametrize("raised", ["error", "ValueError() from error", "ExceptionGroup('all', [error])"])
+def test_an_error_that_the_collector_logs_leaves_the_parser_alone(raised):
+    """The collector may run inside `ast.parse`, which early 3.11s cannot enter twice."""
+    done = python(f"""
+        import gc, json
+        def fail():
+            try:
+                json.loads("{{")
+            except ValueError as caught:
+                error = caught
+            raise {raised}
+        parsed = []
+        sys.addaudithook(lambda event, args: event == "compile" and parsed.append(args))
+        gc.disable()
+        with ThreadPoolExecutor(1) as pool:
+            cycle = [ds.RoundRobinPolicy([pool])]
+            cycle += [cycle, cycle[0].submit(ds.Task("fail", cpu=fail))]
+        del cycle, parsed[:]
+        gc.collect()
+        print(len(parsed), file=sys.stderr)
+    """)
+    assert "nobody read its error" in done.stderr
+    assert "return _default_decoder.decode(s)" in done.stderr
+    assert done.stderr.splitlines()[-1] == "0"
+
+
 def test_exit_does_not_wait_for_a_job_that_its_back_end_has_dropped():
     done = python("""
         class Forgetful(ds.BackendBase):
