@@ -113,6 +113,26 @@ async def test_tasks_and_launchers_start_in_the_order_of_their_calls(pool):
     assert sum(n != due for due, n in enumerate(launchers)) <= 6
 
 
+@pytest.mark.asyncio
+@pytest.mark.parametrize("stall_seconds", [0, 0.15])
+@pytest.mark.parametrize("waiting", [1, 3])
+async def test_a_coroutine_does_not_overtake_those_that_have_yet_to_wake(manual, waiting, stall_seconds):
+    started = []
+    task = manual_task(lambda resource, n: started.append(n))
+    policy = ds.RoundRobinPolicy(["a"], backend=manual, capacity=2)
+    policy.submit(TASK), policy.submit(TASK)
+    calls = [asyncio.create_task(policy.submit_async(task, n)) for n in range(waiting)]
+    await asyncio.sleep(0)
+    calls.append(asyncio.create_task(policy.submit_async(task, waiting)))  # The loop runs this one first.
+    manual.finish_all()
+    threading.Event().wait(stall_seconds)
+    while len(started) < len(calls):
+        await asyncio.sleep(0)
+        manual.finish_all()
+    await asyncio.gather(*calls)
+    assert started == list(range(waiting + 1))
+
+
 def test_aclose_turns_waiting_coroutines_away(run, manual):
     policy = ds.RoundRobinPolicy(["a"], backend=manual, capacity=1)
 
@@ -169,21 +189,13 @@ def test_a_closed_loop_gives_up_its_place_in_line(manual):
 @pytest.mark.asyncio
 @pytest.mark.parametrize("timeout", [None, 0.05])
 async def test_a_caller_may_wake_to_find_its_task_waiting_for_a_retry(manual, timeout):
-    class Hesitant(ds.PolicyBase):
-        refusals = 0
-
-        def try_select_impl(self, request):
-            self.refusals -= 1
-            return request.candidates[0] if self.refusals < 0 else None
-
-    policy = Hesitant(["a", "b"], backend=manual, capacity=1, submit_timeout=timeout)
+    policy = ds.RoundRobinPolicy(["a", "b"], backend=manual, capacity=1, submit_timeout=timeout)
     policy.submit(TASK), policy.submit(TASK)
     waiting = asyncio.create_task(policy.submit_async(manual_task(retries=1)))
     await asyncio.sleep(0)
     behind = asyncio.create_task(policy.submit_async(TASK))
     manual.finish_all()
-    policy.refusals = 1  # So `behind` joins the line, and starts the task ahead of it too.
-    await asyncio.sleep(0)
+    await asyncio.sleep(0)  # `behind` starts the task ahead of it too.
     manual.jobs.pop(0).fail(ds.DeviceError("gone"))
     retried = await asyncio.wait_for(waiting, 10)
     manual.finish_all()

@@ -93,8 +93,10 @@ class Admission:
         if record.awaited:
             return self.enqueue(record)
         submission = record.submission
+        # Earlier coroutines of this loop may have places that they have not yet woken to take.
+        must_queue = record.is_launcher or threading.get_ident() in self._scheduler.placer.callers.on_thread
         try:
-            if record.is_launcher or not arrivals.try_place(self._scheduler, record, False):
+            if must_queue or not arrivals.try_place(self._scheduler, record, False):
                 await self._wait_async(record)
         except BaseException:
             arrivals.leave(self._scheduler, record)
