@@ -9,6 +9,7 @@ from multiprocessing import get_context
 import ml_dtypes
 import numpy as np
 import pytest
+from manual import eventually
 from spaces import Card, CardArray, CardBackend, block, staged
 
 import dselect as ds
@@ -35,7 +36,7 @@ def test_a_chain_crosses_the_link_once_each_way_and_outlives_its_policy():
     assert card.memory.downloads == []
     assert step.result().get()[0] == 5
     assert (card.memory.uploads, card.memory.downloads) == ([0], [5])
-    assert card.memory.live_bytes == 800
+    eventually(lambda: card.memory.live_bytes == 800)
 
 
 def test_each_kind_of_array_arrives_as_the_resources_own(threads):
@@ -264,7 +265,7 @@ def test_nothing_stays_on_the_device_after_failures_even_while_their_errors_are_
             to_host = ds.Task("read").extend(card=lambda card, x: x.get())
             fault = policy.enqueue(to_host, policy.enqueue(increment, block(1))).exception()
         assert (type(error), isinstance(fault, ds.DeviceError)) == (ZeroDivisionError, True)
-        assert card.memory.live_bytes == 0
+        eventually(lambda: card.memory.live_bytes == 0)  # The card's thread may still be returning.
     finally:
         gc.enable()
 
