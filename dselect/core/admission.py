@@ -163,6 +163,8 @@ class Admission:
             if earlier is not None:
                 earlier.wait(LAUNCH_ORDER_SECONDS)
             is_placed = arrivals.collect(self._scheduler, record, caller)
+            if is_placed and (attempt := self._scheduler.handovers.attempts.get(record)) is not None:
+                attempt.claim()  # It may wait for the policy's lock, which would let the next one pass.
             begun.set()
             if is_placed:
                 self._launch(record)
