@@ -9,13 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, reduce
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from dselect.core import keys
 from dselect.core.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Decorator(Protocol):
@@ -85,6 +86,22 @@ class _FunctionTask(Task):
         self.__name__ = keys.launcher_name(function)
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
         self.__module__ = getattr(function, "__module__", None) or __name__
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for kind in self.implementations:
+            for each in self.variants.get(kind, {kind: self.implementations[kind]}).values():
+                self._list(kind, each)
+        for role in "work", "key", "accepts":
+            if (given := getattr(self, role)) is not None:
+                self._list(role, given)
+
+    def register(self, kind: str, variant: str | None = None) -> Callable[[F], F]:
+        add = super().register(kind, variant)
+
+        def add_and_list(function: F) -> F:
+            self._list(kind, add(function))
+            return function
+
+        return add_and_list
 
     def refusal(self, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if kind == "cpu" and not isinstance(target, ThreadPoolExecutor):  # It may be about to be pickled.
@@ -100,23 +117,36 @@ class _FunctionTask(Task):
 
     def __getattr__(self, name: str) -> Any:
         """Where the renamed functions are found, also in a process that has only imported the task."""
-        if name.startswith("<") and name in (functions := self._functions()):
-            return functions[name]
-        raise AttributeError(f"a Task has no attribute {name!r}")
+        if not name.startswith("<"):
+            raise AttributeError(f"a Task has no attribute {name!r}")
+        # An error in unpickling would break the whole pool.
+        return self._functions.get(name) or partial(_fail_as_unregistered, self.name)
 
-    def _functions(self) -> dict[str, Any]:
-        found = {f"<{kind}>": function for kind, function in self.implementations.items()}
-        for kind, variants in self.variants.items():
-            found |= {f"<{kind} {index}>": function for index, function in enumerate(variants.values())}
-        return found
+    def _list(self, role: str, function: Callable[..., Any]) -> None:
+        """No name is used twice, so another process finds the same function under it, or none."""
+        self._functions[f"<{role.replace('.', '_')} {len(self._functions)}>"] = function
 
     def _rename_functions(self) -> None:
         if isinstance(named := _bearer_of_name(self), _FunctionTask):
-            for name, function in named._functions().items():
-                if hasattr(function, "__qualname__") and _bearer_of_name(function) is not function:
+            for name, function in named._functions.items():
+                if _needs_name(function):
                     with suppress(AttributeError, TypeError):  # A bound method or a built-in.
                         function.__qualname__ = f"{self.__qualname__}.{name}"
                         function.__module__ = self.__module__
+
+
+def _needs_name(function: Callable[..., Any]) -> bool:
+    name = getattr(function, "__qualname__", None)
+    if name is None or "<locals>" in name:  # Importing its module would not make it again.
+        return False
+    return name == "_" or _bearer_of_name(function) is not function
+
+
+def _fail_as_unregistered(task: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise LookupError(
+        f"task {task!r} lacks this implementation in the worker's process: "
+        "register it at the top level of a module that the worker imports"
+    )
 
 
 def _bind(function: Callable[..., Any], instance: object, kind: str) -> Callable[..., Any]:
