@@ -105,6 +105,51 @@ def test_a_decorated_task_pickles():
     assert {(each.variant, each.result()) for each in ran} == {("default", -1), ("subtracted", -1)}
 
 
+SCRIPT = """
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+import dselect as ds
+
+@ds.task(work=lambda x: x)
+def scale(x):
+    return x
+
+@scale.register("cpu")
+def _(x):
+    return 2 * x
+
+def register_locally():
+    scale.register("cpu")(lambda x: 4 * x)
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool, ds.FixedResourcePolicy([pool]) as policy:
+        print(pool.submit(scale, 1).result())
+
+        @scale.register("cpu")
+        def _(x):
+            return 3 * x
+
+        print(policy.submit(scale, 1).exception())
+        register_locally()
+        try:
+            policy.submit(scale, 1)
+        except ds.NoResourceError as error:
+            print(error)
+        print(pool.submit(abs, -5).result())
+"""
+
+
+def test_a_worker_never_runs_another_function_in_place_of_one_that_it_lacks(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    done = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=60
+    )
+    imported, unregistered, local, afterwards = done.stdout.splitlines()
+    assert (imported, afterwards) == ("2", "5")
+    assert "register it at the top level" in unregistered
+    assert "cannot be pickled" in local
+
+
 def test_the_executor_serves_asyncio_and_dask(policy):
     dask = pytest.importorskip("dask")
 
@@ -129,6 +174,20 @@ def test_shutting_the_executor_down_ends_its_own_work_and_no_other(policy):
         executor.submit(int)
     assert (list(squares), stuck.cancelled(), other.done()) == ([0, 1, 4, 9], True, False)
     release.set()
+
+
+def test_shutting_the_executor_down_waits_for_callbacks_but_not_for_its_own(policy):
+    release, saved = threading.Event(), []
+
+    def save(submission):
+        executor.shutdown()
+        time.sleep(0.02)
+        saved.append(submission.result())
+
+    with policy.executor() as executor:
+        executor.submit(release.wait).add_done_callback(save)
+        release.set()
+    assert saved == [True]
 
 
 def test_a_plain_function_given_to_submit_explains_itself(policy):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from dselect.core.decorator import qualified_name
-from dselect.core.submission import Submission, still_alive, weak_references
+from dselect.core.submission import Submission, still_alive
 from dselect.core.task import Task
 
 T = TypeVar("T")
@@ -19,7 +21,7 @@ class PolicyExecutor(Executor):
     def __init__(self, enqueue: Callable[..., Submission[Any]], workers: int) -> None:
         self._enqueue = enqueue
         self._max_workers = workers  # Dask reads this, to know how many tasks to keep in flight.
-        self._unfinished: dict[Submission[Any], None] = {}
+        self._submitted: WeakKeyDictionary[Submission[Any], None] = WeakKeyDictionary()
         self._is_shut_down = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Submission[T]:
@@ -31,16 +33,17 @@ class PolicyExecutor(Executor):
             raise TypeError(f"cannot submit {fn!r}: give a function or a Task")
         task = fn if isinstance(fn, Task) else Task(qualified_name(fn), cpu=fn)
         submission = self._enqueue(task, *args, **kwargs)
-        self._unfinished[submission] = None
-        submission.add_done_callback(self._unfinished.pop)
+        self._submitted[submission] = None
         return submission
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        pending = weak_references(self._unfinished.copy())
+        pending = self._submitted.keyrefs()
         if cancel_futures:
             for submission in still_alive(reversed(pending)):
                 submission.cancel()
         if wait:
             for submission in still_alive(pending):
                 submission.wait()
+                if submission._callback_thread != threading.get_ident():  # Or it would wait for itself.
+                    submission._wait_for_callbacks(None)
