@@ -342,3 +342,15 @@ def test_waiting_for_all_work_keeps_no_result(manual, way):
             assert not results
         finally:
             manual.finish_all()
+
+
+@pytest.mark.parametrize("options", [{"work": lambda x: 1 / 0}, {"accepts": lambda resource, x: "no"}])
+def test_a_dependent_that_is_never_placed_lets_its_input_go(policy, manual, options):
+    first = policy.enqueue(manual_task(lambda resource: {0}))
+    second = policy.enqueue(manual_task(**options), first)
+    manual.finish()
+    alive = weakref.ref(first.result())
+    del first
+    gc.collect()
+    assert second.exception(0) is not None
+    assert alive() is None

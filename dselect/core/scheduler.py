@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -121,9 +121,8 @@ class Scheduler:
             if record.awaited:
                 return
             dependencies.take_results(record)
-        try:
-            record.context.copy().run(record.prepare)
-        except BaseException as error:
+        [error] = _prepare(record)
+        if error is not None:
             drop_locals(error)
             with self.lock:
                 if record.state is WAITING:
@@ -357,3 +356,12 @@ class Scheduler:
         del self.open[submission]
         submission._has_called_back = True
         submission._wake_waiters()
+
+
+def _prepare(record: Record) -> Iterator[BaseException | None]:
+    # A generator's frame forgets its caller, so the traceback keeps no input alive through the frames above.
+    try:
+        yield record.context.copy().run(record.prepare)
+    except BaseException as error:
+        del record
+        yield error
