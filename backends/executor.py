@@ -76,6 +76,9 @@ class _CpuBackend(BackendBase):
     def concurrency(self, resource: Executor) -> int:
         return getattr(resource, "_max_workers", None) or 1  # Executors have no public way to ask.
 
+    def takes_moved_tasks(self, resource: Executor) -> bool:
+        return not (getattr(resource, "_shutdown", False) or getattr(resource, "_shutdown_thread", False))
+
     def silicon(self, resource: Executor) -> Hashable:
         return HOST_PROCESSOR
 

@@ -89,6 +89,16 @@ def test_cancelling_withdraws_queued_work_and_lets_started_work_finish(run, pool
     run(main)
 
 
+@pytest.mark.parametrize("inner", ["asyncio", "trio"])
+def test_a_coroutines_task_may_run_a_loop_of_its_own(run, pool, inner):
+    async def main():
+        async with ds.RoundRobinPolicy([pool]) as policy:
+            task = ds.Task("loop", cpu=lambda: anyio.run(anyio.to_thread.run_sync, int, backend=inner))
+            return await policy.submit_and_wait_async(task)
+
+    assert run(main) == 0
+
+
 def test_a_blocking_launcher_leaves_the_loop_running(run):
     release = threading.Event()
 

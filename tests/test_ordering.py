@@ -377,3 +377,51 @@ def test_a_graph_that_a_task_enqueues_is_planned_like_any_other():
     with ThreadPoolExecutor(1) as pool, ds.EarliestFinishPolicy([pool]) as policy:
         policy.submit(ds.Task("build", cpu=build))
     assert started.index("second") <= 16
+
+
+def test_enqueued_tasks_do_not_pass_older_submitted_ones(pool):
+    release, order = threading.Event(), []
+    task = ds.Task("append", cpu=lambda n: (release.wait(10), order.append(n)), key=lambda n: 0)
+    with ds.EarliestFinishPolicy([pool]) as policy:
+        for n in range(40):
+            (policy.submit if n < 5 else policy.enqueue)(task, n)
+        release.set()
+    assert order[:5] == list(range(5))
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_no_task_moves_to_a_pool_that_has_shut_down(is_closed):
+    class Mover(ds.PolicyBase):
+        is_moving = False
+
+        def try_select_impl(self, request):
+            return request.candidates[-1 if self.is_moving else 0]
+
+        def plan_impl(self, graph):
+            yield from list(graph.held(self.candidates[0]))
+
+    release = threading.Event()
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, Mover({"a": a, "b": b}) as policy:
+        blocker = policy.submit(ds.Task("block", cpu=release.wait), 10)
+        eventually(blocker.running)
+        behind = policy.submit(ds.Task("zero", cpu=int))
+        if is_closed:
+            b.shutdown()
+        policy.is_moving = True
+        policy.submit(ds.Task("zero", cpu=int).options(on="a"))
+        release.set()
+    assert (behind.result(), behind.resource_name) == (0, "a" if is_closed else "b")
+
+
+def test_a_back_end_that_runs_jobs_in_submit_gets_each_on_its_callers_thread():
+    class Inline(ManualBackend):
+        def submit(self, resource, job):
+            job.finish(job.run())
+
+    def count_strays(_):
+        return sum(policy.submit_and_wait(where) != threading.get_ident() for _ in range(100))
+
+    where = manual_task(lambda resource: threading.Event().wait(1e-4) or threading.get_ident())
+    policy = ds.DynamicLoadPolicy(["a", "b"], backend=Inline(), capacity=1)
+    with ThreadPoolExecutor(8) as callers:
+        assert sum(callers.map(count_strays, range(8))) == 0

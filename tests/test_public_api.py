@@ -140,6 +140,7 @@ ADDED = {
         "BackendBase.memory_space": "(self, resource)",
         "BackendBase.missing_report_remedy": None,
         "BackendBase.resource_kind": "(self, resource)",
+        "BackendBase.takes_moved_tasks": "(self, resource)",
         "BackendBase.set_alarm": "(self, seconds, alarm)",
         "EarliestFinishPolicy.forecast": SUBMIT,
         "MemorySpace": None,

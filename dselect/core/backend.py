@@ -90,6 +90,10 @@ class BackendBase(ABC):
         """
         return None if self.memory_space(resource) is None else self.concurrency(resource)
 
+    def takes_moved_tasks(self, resource: Any) -> bool:
+        """False of a resource that is closing: a task would give up its place elsewhere only to fail."""
+        return True
+
     def resource_kind(self, resource: Any) -> str:
         """For a back end whose resources are of several kinds."""
         return self.kind

@@ -54,14 +54,15 @@ class Callers:
         return [record for record in self.uncollected if self.of[record].thread == thread]
 
     def uncollected_up_to(self, record: Record) -> list[Record]:
-        """It, after the `Task`s placed before it whose callers are sure to come for them."""
+        """It, after the `Task`s placed before it that its thread may start for their callers."""
         thread, earlier = self.of[record].thread, []
         for each in takewhile(lambda each: each is not record, self.uncollected):
             caller = self.of[each]
-            is_coming = not caller.is_coroutine or (
-                caller.thread == thread and not caller.wakeup.is_abandoned()
-            )
-            if is_coming and not each.is_launcher:
+            if caller.is_coroutine:
+                may_start = caller.thread == thread and not caller.wakeup.is_abandoned()
+            else:  # Any other back end may run the job inside `submit`, which its own thread should do.
+                may_start = each.candidate is not None and each.candidate.can_take_back
+            if may_start and not each.is_launcher:
                 earlier.append(each)
         return [*earlier, record]
 

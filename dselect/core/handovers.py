@@ -31,6 +31,8 @@ class Handovers:
             self.attempts[record] = Attempt(self._owner, record, candidate)
             return
         if candidate.can_take_back or record.arrays is not None:
+            if not record.is_enqueued and record.order > candidate.latest_submitted:
+                candidate.latest_submitted = record.order
             candidate.unstarted.add(record.make_entry())
             self.unstarted[record] = candidate
             if record.tried:

@@ -136,9 +136,7 @@ class Placer:
         """Move a placed task, if the policy would now choose another resource."""
         here = cast(Candidate, record.candidate)
         awake = self._ledger.awake(record.eligible)
-        offered = [
-            c for c in awake if c is here or (c.in_flight + c.reserved < c.capacity and c not in record.tried)
-        ]
+        offered = [c for c in awake if c is here or (c not in record.tried and _can_receive(c))]
         if not offered:
             return
         earlier = record.choice
@@ -229,3 +227,8 @@ class Placer:
             if self.awaits_first_place(record):
                 self.add(record)
         return bool(set_aside)
+
+
+def _can_receive(candidate: Candidate) -> bool:
+    has_room = candidate.in_flight + candidate.reserved < candidate.capacity
+    return has_room and candidate.backend.takes_moved_tasks(candidate.target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -85,7 +86,7 @@ class Record(Request):
         self.is_nested = parent is not None
         """Whether a task or callback may be waiting for it, with the very capacity that it would wait for."""
         self.can_wait = not self.is_nested
-        self.context = contextvars.copy_context()
+        self.context = _callers_context()
         resources = owner.resources
         self.caller_states: Mapping[int, Any] | None = (
             resources.caller_states() if resources.backends_with_caller_state else None
@@ -106,8 +107,12 @@ class Record(Request):
         self.owner.screen.by_arguments(self)
 
     def make_entry(self) -> Entry[Record]:
-        """By priority; then retries, which have had their wait; then by rank; then by age."""
-        self.entry = (-self.priority, not self.tried, -self.rank, self.order), self
+        """By priority; then retries, which have had their wait; then by rank; then by age.
+
+        No rank lets it pass an older task that `submit` has placed, which has none and would starve.
+        """
+        turn = 0 if self.candidate is None else min(self.order, self.candidate.latest_submitted + 1)
+        self.entry = (-self.priority, not self.tried, turn, -self.rank, self.order), self
         return self.entry
 
     def drop(self) -> None:
@@ -150,6 +155,14 @@ class Record(Request):
 
     def unfinished_inputs(self) -> Sequence[Submission[Any]]:
         return [each for each in list(self.awaited or ()) if not each.done()]
+
+
+def _callers_context() -> contextvars.Context:
+    """Less the mark of a running event loop, which would stop a task from running one of its own."""
+    context = contextvars.copy_context()
+    if context and (mark := getattr(sys.modules.get("sniffio"), "current_async_library_cvar", None)):
+        context.run(mark.set, None)
+    return context
 
 
 def _checked_work(task: Task, value: Any) -> Work:

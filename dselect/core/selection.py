@@ -71,8 +71,10 @@ class Candidate:
     """When it last ended a task, or stopped being idle."""
     unstarted: SortedSet[Any] = field(default_factory=SortedSet)
     """The placed tasks that can still be taken back, most urgent first."""
+    latest_submitted: int = 0
+    """The highest `order` that has been among them, of those that were not enqueued."""
     unstarted_retries: dict[Any, None] = field(default_factory=dict)
-    """Those of them that have failed before, oldest first."""
+    """The unstarted tasks that have failed before, oldest first."""
     behind: OrderedDict[Any, None] = field(default_factory=OrderedDict)
     """The tasks in flight beyond `concurrency`, oldest first."""
 
