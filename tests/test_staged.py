@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from manual import eventually
-from spaces import Card, CardArray, CardBackend, block, staged
+from spaces import Card, CardArray, CardBackend, CardMemory, block, staged
 
 import dselect as ds
+from dselect.data.memory import memory_of
 
 increment = staged("increment", lambda x: x + 1)
 add = staged("add", np.add)
@@ -214,7 +215,87 @@ def test_a_copy_that_a_running_task_has_asked_for_is_not_evicted():
     assert card.memory.uploads == [1, 2]
 
 
+@pytest.mark.parametrize("policy_type", [ds.DynamicLoadPolicy, ds.EarliestFinishPolicy])
+@pytest.mark.parametrize("waits_for_child", [True, False])
+def test_a_task_that_has_the_room_can_wait_for_one_that_is_queued_for_it(policy_type, waits_for_child):
+    def wait(x):
+        eventually(lambda: memory_of(memory).waiting and queued)
+        return (policy.enqueue(on_second, block(1)) if waits_for_child else queued[0]).result(30)
+
+    memory, queued, on_second = CardMemory(2400), [], increment.options(on="card1")
+    with on_cards(Card(memory=memory), Card(memory=memory), policy=policy_type) as policy:
+        parent = policy.enqueue(staged("parent", wait).options(on="card0"), block(0))
+        eventually(parent.running)
+        queued.append(policy.enqueue(on_second, block(1)))
+    assert parent.result().get()[0] == queued[0].result().get()[0] == 2
+
+
+def test_an_urgent_task_passes_one_that_is_waiting_for_room():
+    memory, release, order = CardMemory(2400), threading.Event(), []
+    log = staged("log", lambda x: order.append(x[0]) or x)
+    with on_cards(Card(memory=memory), Card(memory=memory)) as policy:
+        holder = policy.enqueue(staged("hold", lambda x: release.wait(30)).options(on="card0"), block(0))
+        eventually(holder.running)
+        policy.enqueue(log.options(on="card1"), block(1))
+        policy.enqueue(log.options(on="card1", priority=1), block(2))
+        release.set()
+    assert order == [2, 1]
+
+
+class PeerMemory(CardMemory):
+    def can_fetch(self, source):
+        return True
+
+    def fetch(self, source, value):
+        return CardArray(self, value.values)
+
+
+def test_an_array_may_be_fetched_from_a_device_that_is_evicting_it():
+    near, far = Card(memory=PeerMemory(1600)), Card(memory=PeerMemory(1600))
+    on_near, on_far = increment.options(on="card0"), increment.options(on="card1")
+    with on_cards(near, far) as policy:
+        moved = policy.submit_and_wait(on_far, block(1))
+        far.memory.may_move.clear()
+        evicting = policy.enqueue(on_far, block(5))
+        assert policy.submit(on_near, moved).exception(30) is None
+        crowding = policy.enqueue(on_near, block(7))
+        far.memory.may_move.set()
+        assert [each.result(30).get()[0] for each in (evicting, crowding)] == [6, 8]
+    assert moved.get()[0] == 2
+
+
+def test_a_devices_array_that_many_tasks_are_given_is_never_moved():
+    card, release = Card(4000), threading.Event()
+    mine, first = CardArray(card.memory, block(1)), staged("first", lambda x: release.wait(30) and x[0])
+    with on_cards(card) as policy:
+        ran = [policy.enqueue(first, mine) for _ in range(20)]
+        release.set()
+    assert [each.result() for each in ran] == [1] * 20
+    assert card.memory.uploads == card.memory.downloads == []
+
+
 # ---- Faults ----
+
+
+def test_a_device_that_has_lost_its_arrays_has_room_again():
+    card = Card(1600)
+    with on_cards(card) as policy:
+        lost = policy.submit_and_wait(increment, block(1))
+        card.memory.alive.clear()
+        card.memory.download_error = OSError("no such array")
+        assert policy.submit(increment, block(5)).exception(30) is None
+    with pytest.raises(ds.DeviceError, match="is lost"):
+        lost.get()
+
+
+def test_a_copy_is_not_evicted_as_the_duplicate_of_a_lost_one():
+    reset, full = Card(memory=PeerMemory()), Card(memory=PeerMemory(1600))
+    with on_cards(reset, full) as policy:
+        copied = policy.submit_and_wait(increment.options(on="card0"), block(1))
+        copied.on(full)
+        reset.memory.alive.clear()
+        policy.submit_and_wait(increment.options(on="card1"), block(5))
+    assert copied.get()[0] == 2
 
 
 def test_a_failed_move_is_the_devices_fault_and_loses_nothing():

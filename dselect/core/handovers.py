@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from itertools import chain, islice, takewhile
 
 from dselect.core.agenda import Agenda
 from dselect.core.attempt import Attempt, AttemptOwner
@@ -24,6 +24,7 @@ class Handovers:
         self.to_fill: dict[Candidate, None] = {}
         """The resources that may have both room and a held task."""
         self._prefetched: set[Record] = set()
+        self._awaiting_arrays: dict[Attempt, None] = {}
 
     def add(self, agenda: Agenda, record: Record, candidate: Candidate) -> None:
         """A launcher is left for its caller to start."""
@@ -37,6 +38,8 @@ class Handovers:
             self.unstarted[record] = candidate
             if record.tried:
                 candidate.unstarted_retries[record] = None
+            if record.is_nested and candidate.memory is not None:
+                candidate.unstarted_nested[record] = None
         if candidate.handover_limit is None or (
             candidate.backend.holds_only_enqueued and not record.is_enqueued
         ):
@@ -51,19 +54,34 @@ class Handovers:
             held = (record for record in candidate.unstarted if record not in self.attempts)
             for record in islice(held, max((candidate.handover_limit or 0) - candidate.handed_over, 0)):
                 self._hand_over(agenda, record, candidate)
+            if self._awaiting_arrays and self._make_way(agenda, candidate):
+                continue
             for record in islice(held, PREFETCHED_TASKS):
                 if record.arrays is not None and record not in self._prefetched:
                     self._prefetched.add(record)
                     record.arrays.prefetch(candidate.memory)
 
-    def note_arrays(self, attempt: Attempt, have_arrived: bool) -> None:
+    def hurry(self, agenda: Agenda, record: Record) -> None:
+        """A running task waits for `record`, and may hold the room that it needs."""
+        if self.can_take_back(record) and (candidate := self.unstarted[record]).memory is not None:
+            record.is_nested = True
+            candidate.unstarted_nested[record] = self.to_fill[candidate] = None
+            if record in self.attempts and record.arrays is not None and record.arrays.lacks_room:
+                self._replace(agenda, self.attempts[record], record)
+            self.fill(agenda)
+
+    def note_arrays(self, agenda: Agenda, attempt: Attempt, have_arrived: bool) -> None:
         attempt.is_bringing = False
+        attempt.record.submission._wake_helpers()
         if have_arrived:
+            self._awaiting_arrays.pop(attempt, None)
             attempt.has_arrays = True
             attempt.bind(attempt.record)
             if not attempt.backend.claims_jobs:
                 self._commit(attempt)
-        attempt.record.submission._wake_helpers()
+        elif not (attempt.has_arrays or attempt.record.is_nested):
+            self._awaiting_arrays[attempt] = self.to_fill[attempt.candidate] = None
+            self.fill(agenda)
 
     def claim(self, attempt: Attempt) -> bool:
         """The back end's queue is first in, first out, so urgent tasks take the places of those ahead."""
@@ -102,6 +120,28 @@ class Handovers:
             self._unlist(record)
         if (attempt := self.attempts.pop(record, None)) is not None:
             self._end(attempt, is_abandoned)
+        self._release_arrays(record)
+
+    def _make_way(self, agenda: Agenda, candidate: Candidate) -> bool:
+        """A task that lacks room gives its turn to a more urgent one, or to one whose parent has the room."""
+        for attempt in self._awaiting_arrays:
+            if attempt.candidate is candidate and attempt.arrays is not None and attempt.arrays.lacks_room:
+                priority = attempt.record.priority
+                urgent = takewhile(lambda each: each.priority > priority, candidate.unstarted)  # noqa: B023
+                for record in chain(urgent, candidate.unstarted_nested):
+                    if record not in self.attempts:
+                        self._replace(agenda, attempt, record)
+                        return True
+        return False
+
+    def _replace(self, agenda: Agenda, attempt: Attempt, successor: Record) -> None:
+        """Hold its task back again, which the back end has not seen yet."""
+        record = attempt.record
+        self._end(self.attempts.pop(record), is_abandoned=True)
+        self._release_arrays(record)
+        self._hand_over(agenda, successor, attempt.candidate)
+
+    def _release_arrays(self, record: Record) -> None:
         if record.arrays is not None:
             self._prefetched.discard(record)
             record.arrays.release()
@@ -133,9 +173,13 @@ class Handovers:
         del record.entry
         if record.tried:
             del candidate.unstarted_retries[record]
+        if record.is_nested:
+            candidate.unstarted_nested.pop(record, None)
 
     def _end(self, attempt: Attempt, is_abandoned: bool) -> None:
         candidate = attempt.candidate
+        if not attempt.has_arrays:
+            self._awaiting_arrays.pop(attempt, None)
         if not attempt.is_launcher:
             candidate.handed_over -= 1
             if candidate.handover_limit is not None and candidate.unstarted:

@@ -204,7 +204,7 @@ class Scheduler:
     @transition
     def note_arrays(self, agenda: Agenda, attempt: Attempt, have_arrived: bool) -> bool:
         if not attempt.ended:
-            self.handovers.note_arrays(attempt, have_arrived)
+            self.handovers.note_arrays(agenda, attempt, have_arrived)
         return not attempt.ended
 
     def report_move(self, record: Record, move: MoveReport) -> None:
@@ -222,6 +222,8 @@ class Scheduler:
             self.placer.offer_queued(agenda, record)
             self.rounds.follow_up(agenda)
             return None
+        if record.state is PLACED and not record.is_nested and self.inherited_ticket():
+            self.handovers.hurry(agenda, record)
         candidate, serving = record.candidate, local.serving
         if record.state is ENDED or record.is_launcher or candidate is None or serving is None:
             return None

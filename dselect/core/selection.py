@@ -75,6 +75,8 @@ class Candidate:
     """The highest `order` that has been among them, of those that were not enqueued."""
     unstarted_retries: dict[Any, None] = field(default_factory=dict)
     """The unstarted tasks that have failed before, oldest first."""
+    unstarted_nested: dict[Any, None] = field(default_factory=dict)
+    """Those that another task may be waiting for, where there is a `memory`."""
     behind: OrderedDict[Any, None] = field(default_factory=OrderedDict)
     """The tasks in flight beyond `concurrency`, oldest first."""
 

@@ -79,6 +79,10 @@ class CallArrays(Protocol):
     """The size of what `keep` kept."""
     on_move: Callable[[MoveReport], None] | None
 
+    @property
+    def lacks_room(self) -> bool:
+        """Whether `bring` is waiting for room."""
+
     def refusal(self, memory: Memory | None) -> str | None:
         """Why the arrays cannot all be in `memory`."""
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from dselect.core.staging import Move
 from dselect.data import lookup, mover
-from dselect.data.adoption import space_holding
 from dselect.data.host_arrays import is_masked, read_only
 from dselect.data.memory import Copies, Copy, Memory, Observer, Reservation, lock, memory_of
 from dselect.data.reports import running_observer
-from dselect.data.residents import Resident
+from dselect.data.residents import Resident, borrowed
 from dselect.data.results import Keeper, kept_bytes
 from dselect.data.space import Array, MemorySpace
 
@@ -60,6 +59,10 @@ class UnstagedCall:
         for value in (*args, *kwargs.values()):
             if id(value) not in self._residents and (found := self._resident_for(value)) is not None:
                 self._residents[id(value)] = found
+
+    @property
+    def lacks_room(self) -> bool:
+        return False
 
     def refusal(self, memory: Memory | None) -> str | None:
         return None
@@ -118,6 +121,11 @@ class StagedCall(UnstagedCall):
         self._largest_bytes = max((array.nbytes for array in self._arrays), default=0)
         self._memory: Memory | None = None
         self._reservation: Reservation | None = None
+
+    @property
+    def lacks_room(self) -> bool:
+        reservation = self._reservation
+        return reservation is not None and not (reservation.is_admitted or reservation.is_settled)
 
     def refusal(self, memory: Memory | None) -> str | None:
         if memory is None:
@@ -189,9 +197,7 @@ class StagedCall(UnstagedCall):
     def _resident_for(self, value: Any) -> Resident | None:
         if isinstance(value, Resident):
             return value
-        if (space := space_holding(value)) is not None:
-            space.wait_for(value)
-            found = Resident.adopt(space, value)
+        if (found := borrowed(value)) is not None:
             self._adopted_ids.add(id(value))
         elif isinstance(value, np.ndarray):
             if is_masked(value):

@@ -125,11 +125,18 @@ class Copy:
         return self.is_only(), self.has_failed, self.last_use
 
     def is_only(self) -> bool:
-        """Whether dropping it would lose the array."""
+        """Whether dropping it would lose the array, or break off its download."""
         of = self.of()
         if of is None or of.host is not None or self.form is not None or self.value is None:
             return False
-        return all(other is self or other.has_failed for other in of.sources())
+        is_being_read = of.download is not None and of.download.source is self
+        return is_being_read or all(other is self or other.has_failed for other in of.sources())
+
+    def is_lost(self) -> bool:
+        try:
+            return (value := self.value) is not None and not self.memory.space.holds(value)
+        except Exception:  # A move of it will fail too, and say why.
+            return False
 
 
 @dataclass(eq=False, slots=True)

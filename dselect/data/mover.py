@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -22,7 +21,6 @@ from dselect.data.space import Array, MemorySpace
 
 def reserve(reservation: Reservation, replacing: Reservation | None = None) -> bool:
     """Start to get room and arrays. True if they are there now, and then nobody is called back."""
-    _forget_lost_copies(reservation)
     return shielded(_reserve, reservation, replacing)
 
 
@@ -56,6 +54,7 @@ def make_room(memory: Memory, nbytes: int, on_move: Observer | None = None) -> N
 def free_all(memory: Memory, on_move: Observer | None = None) -> bool:
     """Evict all that is not in use, after an allocation has failed. True if there was anything."""
     shielded(_apply, rules.drop_prefetches, memory)
+    shielded(_apply, lambda effects: rules.forget_lost(effects, [c.of() for c in memory.idle_copies()]))
     with lock:
         only_copies = {array: None for c in memory.idle_copies() if c.is_only() and (array := c.of())}
     reservation = Reservation(None, only_copies, on_move=on_move)
@@ -97,15 +96,6 @@ def _describe(value: Any) -> str:
         if isinstance(value, np.ndarray)
         else repr(type(value))
     )
-
-
-def _forget_lost_copies(reservation: Reservation) -> None:
-    for array in reservation.arrays:
-        for copy in tuple(array.plain.values()):
-            with suppress(Exception):  # The move will fail too, and say why.
-                if (value := copy.value) is not None and not copy.memory.space.holds(value):
-                    with lock:
-                        rules.forget(copy)
 
 
 def _reserve(reservation: Reservation, replacing: Reservation | None) -> bool:

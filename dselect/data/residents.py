@@ -84,8 +84,13 @@ class Resident(ResidentBase):
         return Resident(Copies(array.shape, array.dtype, array, origin))
 
     @staticmethod
-    def adopt(space: MemorySpace, value: Any, origin: str = "the program") -> Resident:
-        """A resident over one of `space`'s arrays, whose work has ended, without a copy."""
+    def adopt(
+        space: MemorySpace, value: Any, origin: str = "the program", *, is_lent: bool = False
+    ) -> Resident:
+        """A resident over one of `space`'s arrays, whose work has ended, without a copy.
+
+        One that the program only lends to a call takes none of the capacity, as evicting it frees nothing.
+        """
         memory = memory_of(space)
         copies = Copies(tuple(map(int, value.shape)), space.numpy_dtype(value), None, origin)
         if space.shares_host_memory:
@@ -94,7 +99,7 @@ class Resident(ResidentBase):
             if space.shares_host_memory:
                 memory.add(copies, 0, value, _VIEW)
             else:
-                memory.add(copies, copies.nbytes, value)
+                memory.add(copies, 0 if is_lent else copies.nbytes, value)
         return Resident(copies)
 
     host: Array | None = _read_only_attribute("copies.host")
@@ -204,6 +209,14 @@ def resident(array: Any) -> Resident:
             "pass a vector, a matrix or a batch of matrices of numbers"
         )
     return Resident.wrap(snapshot(source, np.result_type(source.dtype)), "")
+
+
+def borrowed(value: Any) -> Resident | None:
+    """A device's own array as a resident for one call. `None` for any other value."""
+    if (space := space_holding(value)) is None:
+        return None
+    space.wait_for(value)
+    return Resident.adopt(space, value, is_lent=True)
 
 
 def _use(copy: Copy) -> Any:

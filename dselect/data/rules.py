@@ -6,6 +6,7 @@ Nothing here copies or calls back. It lists what to do once the lock is released
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dselect.core.staging import MoveError
@@ -29,6 +30,7 @@ def reserve(effects: Effects, reservation: Reservation) -> None:
     memory = reservation.memory
     if reservation.is_settled:  # Another thread has released it already.
         return
+    forget_lost(effects, reservation.arrays)
     if memory is None:
         _admit(effects, reservation)
     else:
@@ -65,6 +67,7 @@ def end_transfer(effects: Effects, transfer: Transfer) -> None:
     _retire(effects, transfer)
     for copy in array.plain.values():
         copy.memory.list_for_eviction(copy)
+        effects.to_review[copy.memory] = None
     for reservation in tuple(transfer.waiters):
         reservation.awaited.pop(transfer, None)
         if reservation.is_settled:
@@ -102,11 +105,14 @@ def free_link(effects: Effects, link: Link) -> None:
     _start_next(effects, link)
 
 
-def forget(copy: Copy) -> None:
-    """The device has lost this copy."""
-    if (array := copy.of()) is not None:
+def forget_lost(effects: Effects, arrays: Iterable[Copies | None]) -> bool:
+    """Drop those of their copies that a device has lost. True if there were any."""
+    lost = {copy: array for array in arrays if array for copy in array.plain.values() if copy.is_lost()}
+    for copy, array in lost.items():
         array.lost_in = copy.memory
-    copy.memory.drop(copy)
+        copy.memory.drop(copy)
+        effects.to_review[copy.memory] = None
+    return bool(lost)
 
 
 # ---- Room ----
@@ -128,6 +134,8 @@ def _make_room(effects: Effects, memory: Memory, reservation: Reservation) -> bo
         # Counted anew each time: a prefetch that is put off gives up the room of arrays that both need.
         nbytes = _lacking_bytes(memory, reservation)
         victims = memory.idle_copies(nbytes, reservation.arrays)
+        if forget_lost(effects, [copy.of() for copy in victims]):
+            continue
         is_short = sum(copy.nbytes for copy in victims) < nbytes
         if not is_short or reservation.is_prefetch or not memory.prefetches:
             break

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dselect.core.submission import Submission
-from dselect.data import Resident, is_device_array, resident
+from dselect.data import Resident, is_device_array
 from dselect.data.adoption import host_view, refuse_sparse
+from dselect.data.residents import borrowed
 from dselect.fusion.views import Array
 from dselect.opencl.view import DeviceView
 from dselect.operations.memory import check_memory
@@ -39,8 +40,8 @@ def as_operand(name: str, value: Any) -> Operand:
         return value
     if getattr(value, "requires_grad", False):
         raise TypeError(f"{name} requires gradients, which the result would lack; pass {name}.detach()")
-    if is_device_array(value := host_view(value)):
-        return resident(value)
+    if (operand := borrowed(value := host_view(value))) is not None:
+        return operand
     if isinstance(value, Submission):
         raise TypeError(
             f"{name} is a Submission; pass its .result(), or give it to policy.enqueue with the task"
@@ -53,7 +54,7 @@ def adopted(value: Any) -> Any:
     """A device's own array as a resident, and anything else as it is."""
     is_array = type(value) is not np.ndarray and hasattr(value, "shape") and not isinstance(value, Resident)
     is_adopted = is_array and not getattr(value, "requires_grad", False) and is_device_array(host_view(value))
-    return resident(value) if is_adopted else value
+    return borrowed(value) if is_adopted else value
 
 
 def _starts_with_device_array(value: Any) -> bool:
