@@ -53,6 +53,12 @@ def test_a_final_cast_is_fused(policy, dtype, cast):
     assert "was fused" in submission.explain()
 
 
+def test_halves_need_no_more_than_their_own_alignment(policy):
+    a, b, floor = sample((130, 17), "f2"), sample((17, 70), "f2", seed=1), sample((71,), "f2")[1:]
+    result = policy.submit_and_wait(gemm, a, b, epilogue=lambda z: np.maximum(z, floor))
+    np.testing.assert_allclose(result, np.maximum(a @ b, floor), 1e-2, 1e-2, strict=True)
+
+
 def swiglu(scale, bias):
     def epilogue(z):
         gate, up = np.split(z * scale + bias, 2, axis=-1)

@@ -93,8 +93,28 @@ typedef ep_vector __attribute__((aligned(sizeof(ep_real)))) ep_unaligned;
 
 EP_DEFINE_LOAD(bool, *from, EP_CONVERT(EP_VLOAD(from)))
 
-EP_DEFINE_LOAD(float16, vload_half(0, from), EP_WIDEN(EP_WIDE(vload_half)(0, from)))
-EP_DEFINE_STORE(float16, vstore_half((float)value, 0, to), EP_WIDE(vstore_half)(EP_NARROW(values), 0, to))
+#if EPILOGUE_WIDTH == 1
+#define ep_load_halves(from) vload_half(0, from)
+#define ep_store_halves(values, to) vstore_half(values, 0, to)
+#else
+// PoCL's vload_halfn and vstore_halfn may fault unless the whole vector is aligned, so they get a copy that is.
+typedef EP_WIDE(ushort) __attribute__((aligned(2))) ep_unaligned_halves;
+
+EP_INLINE EP_WIDE(float) ep_load_halves(__global const half *from)
+{
+    const EP_WIDE(ushort) bits = *(__global const ep_unaligned_halves *)from;
+    return EP_WIDE(vload_half)(0, (const half *)&bits);
+}
+
+EP_INLINE void ep_store_halves(EP_WIDE(float) values, __global half *to)
+{
+    EP_WIDE(ushort) bits;
+    EP_WIDE(vstore_half)(values, 0, (half *)&bits);
+    *(__global ep_unaligned_halves *)to = bits;
+}
+#endif
+EP_DEFINE_LOAD(float16, vload_half(0, from), EP_WIDEN(ep_load_halves(from)))
+EP_DEFINE_STORE(float16, vstore_half((float)value, 0, to), ep_store_halves(EP_NARROW(values), to))
 
 EP_DEFINE_LOAD(bfloat16, as_float((uint)*from << 16),
                EP_WIDEN(EP_WIDE(as_float)(EP_WIDE(convert_uint)(EP_VLOAD(from)) << 16)))

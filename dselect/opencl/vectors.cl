@@ -58,7 +58,7 @@ typedef ushort bfloat;  // the upper half of a float
 // Some drivers leave vloadn as a call or split it, so vectors are read through an unaligned pointer type.
 typedef vec __attribute__((aligned(sizeof(real)))) unaligned_vec;
 typedef JOIN(REAL, 4) __attribute__((aligned(sizeof(real)))) unaligned_four;
-typedef JOIN(ushort, WIDTH) __attribute__((aligned(sizeof(bfloat)))) unaligned_bfloats;
+typedef JOIN(ushort, WIDTH) __attribute__((aligned(sizeof(bfloat)))) unaligned_shorts;
 
 // Not convert_uint16 and the like, which some drivers' libraries put together from narrower vectors.
 #define to_vec(value) __builtin_convertvector(value, vec)
@@ -72,18 +72,25 @@ OVERLOADED vec load_all(const __global real *from) { return *(const __global una
 OVERLOADED void store_one(real value, __global real *to) { *to = value; }
 OVERLOADED void store_all(vec value, __global real *to) { *(__global unaligned_vec *)to = value; }
 
+// PoCL's vload_halfn and vstore_halfn may fault unless the whole vector is aligned, so they get a copy that is.
 OVERLOADED real load_one(const __global half *from) { return vload_half(0, from); }
-OVERLOADED vec load_all(const __global half *from) { return to_vec(JOIN(vload_half, WIDTH)(0, from)); }
+OVERLOADED vec load_all(const __global half *from)
+{
+    const JOIN(ushort, WIDTH) bits = *(const __global unaligned_shorts *)from;
+    return to_vec(JOIN(vload_half, WIDTH)(0, (const half *)&bits));
+}
 OVERLOADED void store_one(real value, __global half *to) { vstore_half_rte(value, 0, to); }
 OVERLOADED void store_all(vec value, __global half *to)
 {
-    JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, to);
+    JOIN(ushort, WIDTH) bits;
+    JOIN(JOIN(vstore_half, WIDTH), _rte)(value, 0, (half *)&bits);
+    *(__global unaligned_shorts *)to = bits;
 }
 
 OVERLOADED real load_one(const __global bfloat *from) { return as_float((uint)*from << 16); }
 OVERLOADED vec load_all(const __global bfloat *from)
 {
-    return to_vec(as_floats(to_words(*(const __global unaligned_bfloats *)from) << 16));
+    return to_vec(as_floats(to_words(*(const __global unaligned_shorts *)from) << 16));
 }
 
 typedef union {

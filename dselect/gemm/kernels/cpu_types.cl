@@ -51,5 +51,5 @@ OVERLOADED void store_one(real value, __global bfloat *to) { *to = as_uint((floa
 OVERLOADED void store_all(vec value, __global bfloat *to)
 {
     const words bits = as_words(__builtin_convertvector(value, JOIN(float, WIDTH)));
-    *(__global unaligned_bfloats *)to = __builtin_convertvector(bits >> 16, JOIN(ushort, WIDTH));
+    *(__global unaligned_shorts *)to = __builtin_convertvector(bits >> 16, JOIN(ushort, WIDTH));
 }
