@@ -102,6 +102,12 @@ def test_leading_axes_broadcast(run):
     check(run, normal(20, 8), normal(30, 8), normal(4, 30, 5))
 
 
+def test_a_mask_may_repeat_along_the_queries_and_differ_by_head(run):
+    live = np.array([[[1, 1, 1, 1]], [[1, 0, 0, 0]]], bool)
+    q, k, v = (np.stack([each, each]) for each in operands(128, 128, 8))
+    check(run, q, k, v, block_mask=np.broadcast_to(live, (2, 4, 4)), mask_block=32)
+
+
 def test_heads_of_one_query_may_share_their_keys(run_natively):
     q, k, v = normal(2, 3, 5, 1, 8), normal(2, 3, 1, 30, 8), normal(3, 1, 30, 5)
     check(run_natively, q, k, v)
@@ -281,6 +287,11 @@ def test_a_function_that_keeps_the_scores_gets_real_ones(in_numpy):
     seen = []
     in_numpy(q, k, v, scale=1, score=lambda s: seen.append(s) or s)
     np.testing.assert_allclose(seen[-1], q @ k.T, atol=1e-6)
+
+
+def test_large_float64_terms_may_cancel(run_natively):
+    seconds = 1.7e9 + np.arange(6.0)
+    check(run_natively, *operands(6, 6, 4), score=lambda s: s + seconds - seconds[:, None])
 
 
 def test_the_least_float64_is_a_finite_score(run_natively):

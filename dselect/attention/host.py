@@ -46,10 +46,10 @@ def attend(problem: Problem) -> None:
     is_converted = mask is not None or not k.dtype == v.dtype == problem.sum_dtype  # so k and v are copied
     block_keys = max(1, min(k.shape[-2], elements // max(rows, depth * is_converted)))
     block_heads = elements // (max(rows, depth * is_converted) * max(block_keys, depth))
-    if mask is not None and compact(mask).size > math.prod(mask.shape[-2:]):
+    if mask is not None and math.prod(compact(mask).shape[:-2]) > 1:
         block_heads = 1  # Each has its own blocks to skip.
 
-    with np.errstate(invalid="ignore", over="ignore", under="ignore"):  # as the kernels
+    with np.errstate(all="ignore"):  # as the kernels
         scorer = _scorer(problem)
         for heads in _groups(batch, block_heads):
             for queries in bands:

@@ -10,10 +10,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dselect.attention import execute as numpy_form
 from dselect.attention.arguments import AttentionCall
-from dselect.attention.score import narrowed, record
+from dselect.attention.score import record
 from dselect.backends.torch.space import TorchSpace, torch_dtype
 from dselect.core.context import note
-from dselect.fusion import Fused, NotFusable, trace
+from dselect.fusion import Fused, NotFusable
 from dselect.fusion.operations import accumulator
 from dselect.fusion.views import Array
 from dselect.operations import pytorch
@@ -42,8 +42,8 @@ def execute(space: TorchSpace, call: AttentionCall) -> Any:
         return numpy_form.execute(call)
 
     has_kernel = space.is_host or (space.resource.type == "cuda" and sums == torch.float32)
-    if has_kernel and score is None and call.block_mask is None and call.scale > 0:
-        out = _in_one_kernel(call, q, k, v)
+    if has_kernel and score is None and call.block_mask is None:
+        out = _in_one_kernel(call, q * call.scale, k, v)  # PyTorch would scale after an overflow.
     else:
         out = _in_bands(space, call, score, q, k, v)
     out = out.to(torch_dtype(call.dtype))
@@ -57,11 +57,7 @@ def _traced_score(call: AttentionCall) -> Fused | None:
     score = record(call.score, call.scores_shape, dtype)
     if score.steps is None:
         raise NotFusable("it is not elementwise")
-
-    def adapt(value: Any) -> Any:
-        return narrowed(np.asarray(value), dtype) if isinstance(value, np.ndarray | np.generic) else value
-
-    return trace(lambda scores: score.play(scores, adapt).astype(dtype, copy=False), call.scores_shape, dtype)
+    return score.traced(call.scores_shape, dtype)
 
 
 def _in_one_kernel(call: AttentionCall, *operands: torch.Tensor) -> torch.Tensor:
@@ -71,7 +67,7 @@ def _in_one_kernel(call: AttentionCall, *operands: torch.Tensor) -> torch.Tensor
         each if each.shape[-1] == depth else pad(each, (0, depth - each.shape[-1])) for each in operands
     )
     q, k, v = (each.contiguous().expand(*batch, -1, -1).reshape(1, -1, *each.shape[-2:]) for each in padded)
-    out = scaled_dot_product_attention(q, k, v, is_causal=call.causal, scale=call.scale)
+    out = scaled_dot_product_attention(q, k, v, is_causal=call.causal, scale=1.0)
     return out[..., : call.shape[-1]].reshape(call.shape)
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from dselect.fusion import Fused, NotFusable, trace
 from dselect.fusion.recording import Recording
 from dselect.fusion.views import Array, broadcasts_to, compact
 
@@ -28,6 +29,9 @@ _ELEMENTWISE: dict[Any, range] = {
     np.full_like: range(1, 3),
     **dict.fromkeys([np.nan_to_num, np.copy, np.zeros_like, np.ones_like], range(1, 2)),
 }
+
+# Beside a larger term, a float32 score is rounded by more than 6e-5.
+LARGE_TERM = 1024
 
 
 class _Step(NamedTuple):
@@ -54,6 +58,32 @@ class Score(NamedTuple):
             operands = [results[id(x)] if isinstance(x, _Step) else adapt(x) for x in step.operands]
             scores = results[id(step)] = step.function(*operands)
         return scores
+
+    def traced(self, shape: tuple[int, ...], dtype: np.dtype[Any], is_transposed: bool = False) -> Fused:
+        """The function in the scores' own dtype, of them or of their transpose; or `NotFusable`."""
+        self._check_narrowing(dtype)
+
+        def adapt(value: Any) -> Any:
+            if not isinstance(value, np.ndarray | np.generic):
+                return value
+            array = narrowed(np.asarray(value), dtype)
+            return np.atleast_2d(array).mT if is_transposed else array
+
+        shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+        with np.errstate(all="ignore"):
+            return trace(lambda scores: self.play(scores, adapt).astype(dtype, copy=False), shape, dtype)
+
+    def _check_narrowing(self, dtype: np.dtype[Any]) -> None:
+        """Two large terms may cancel, or overflow together, where NumPy's wider sums would not."""
+        values = [each for step in self.steps or () for each in step.operands if type(each) is not _Step]
+        is_wide = any(not np.can_cast(getattr(each, "dtype", dtype), dtype) for each in values)
+        if is_wide and len(values) > 1 and sum(map(_is_large, values)) > 1:
+            raise NotFusable(f"it combines large values in more than {dtype} (combine them beforehand)")
+
+
+def _is_large(value: Any) -> bool:
+    array = compact(np.asarray(value))
+    return array.dtype.kind in "fiu" and bool(((abs(array) > LARGE_TERM) & np.isfinite(array)).any())
 
 
 def record(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Score:

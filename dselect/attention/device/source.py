@@ -9,8 +9,7 @@ import numpy as np
 
 from dselect.attention.heuristic import CpuTiles, Tiles
 from dselect.attention.problem import Problem
-from dselect.attention.score import narrowed
-from dselect.fusion import IDENTITY, Fused, trace
+from dselect.fusion import IDENTITY, Fused
 from dselect.fusion.views import Array
 from dselect.opencl.source import defines, read
 from dselect.operations.dtypes import is_bfloat16
@@ -33,21 +32,9 @@ def fuse(problem: Problem, for_cpu_kernel: bool) -> FusedScore:
     """The problem's score function as a kernel runs it, or `NotFusable`."""
     if (score := problem.score) is None:
         return NO_SCORE
-    dtype, shape = problem.sum_dtype, problem.scores_shape
     # The CPU kernel's vectors run along the queries. It turns them only for arrays that lie the other way.
     is_transposed = for_cpu_kernel and not any(map(runs_along_keys, score.arrays))
-
-    def adapt(value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic):
-            value = narrowed(np.asarray(value), dtype)
-            return np.atleast_2d(value).mT if is_transposed else value
-        return value
-
-    def function(scores: Any) -> Any:
-        return score.play(scores, adapt).astype(dtype, copy=False)
-
-    traced_shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
-    return FusedScore(trace(function, traced_shape, dtype), is_transposed)
+    return FusedScore(score.traced(problem.scores_shape, problem.sum_dtype, is_transposed), is_transposed)
 
 
 def runs_along_keys(array: Array) -> bool:
