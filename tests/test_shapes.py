@@ -67,6 +67,7 @@ def test_a_bad_argument_says_what_is_wrong(argument, message):
         "1024,16,64\n35,8457,2048\n1024,16,64\n",
         "My layers\n1.024;16;64;\n35;8.457;2.048;\n",
         "1.024E+03,16.0,64\n35,8457,2048\n",
+        "Layers for batch sizes 1, 8, 32\nm,n,k\n1024,16,64\n35,8457,2048\n",
         "ResNet 50, batch 32, 224 px\nm,n,k\n1024,16,64\n35,8457,2048\n",
         "m\tn\tk\n1024\t16\t64\n35\t8457\t2048\n".encode("utf-16"),
         "m,n,k\n1024,16,64\n35,8457,2048\n".encode("utf-16-be"),
@@ -103,6 +104,8 @@ def test_files_are_read_as_people_save_them(read, content):
         ("m,n,batch\n1,2,3\n", "no header with columns m, n and k"),
         ("#DIV/0!,2,3\n4,5,6\n", "no header with columns m, n and k"),
         ("m,n,k,dtype\n1,2,3,int8\n", "line 2: 'int8' is not one of float16.*--dtype"),
+        ("m,n,k,type\n1,2,3,int8\n", "line 2: 'int8' is not one of float16"),
+        ("N K M\n1024,256,64\n", "no header with columns m, n and k"),
         ("batch,m,n,k\n0,1,2,3\n", "line 2: batch is '0'.*--batch"),
         (b"PK\x03\x04", "save it as CSV"),
         pytest.param(" " * (shapes.MAX_FILE_BYTES + 1), "limit of 4 MiB", id="too large"),
@@ -133,7 +136,7 @@ def test_batch_and_dtype_are_found_under_other_tools_names(read, content):
 
 
 def test_a_skipped_row_that_holds_sizes_is_mentioned(read):
-    with pytest.warns(RuntimeWarning, match="skipped the comment or total on line 3, 6, 7"):
+    with pytest.warns(RuntimeWarning, match="skipped the comment, title or total on line 3, 6, 7"):
         found = read("layer,m,n,k\na,1,2,3\n#b,4,5,6\n# a remark\nc,7,8,9\nTotal,8,10,12\nd;1;half;2;3\n")
     assert found == [Shape(1, 2, 3), Shape(7, 8, 9)]
 

@@ -21,8 +21,10 @@ _SYNONYMS = {
     "batch": re.compile(r"bs?|(n|num)?batch(es|size|count)?"),
     "dtype": re.compile(r"(a|in|input)(d|data)?type|datatype|precision"),
 }
+_OTHER_DTYPE = re.compile(r"(int|float|fp|complex|\b[iuf])\d", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+$|\d+$)")  # Not a spreadsheet's #DIV/0! or ####, nor row #12.
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b:?", re.IGNORECASE)
+_PROSE = re.compile(r"\W*([^\W\d]+\W? +){3}")
 _NUMBER = r"(?<![^\s,;|\"'(\[=x\xd7])\d[\d._]*(?:e\+?\d+)?(?![^\s,;|\")\]x\xd7])"  # Not in a date or a name.
 _THREE_SIZES = re.compile(rf"{_NUMBER}(?:(?:[\s,;|\"'x\xd7]|[nk]=)+{_NUMBER}){{2}}", re.IGNORECASE)
 
@@ -43,7 +45,7 @@ def _read_file(path: str, ignored_columns: Collection[str]) -> list[Shape]:
     lines = _read_lines(path)
     delimiter, start, names = _find_header(path, lines)
     shapes: list[Shape] = []
-    skipped = []
+    skipped = [str(number) for number, line in enumerate(lines[:start], 1) if _holds_sizes(line)]
     for number, cells in _rows(path, lines, start, delimiter):
         where = f"{path}, line {number}"
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name not in ignored_columns}
@@ -70,7 +72,7 @@ def _read_file(path: str, ignored_columns: Collection[str]) -> list[Shape]:
     if not shapes:
         raise ValueError(f"{path} has a header but no shapes")
     if skipped:
-        warn(f"{path}: skipped the comment or total on line {', '.join(skipped[:20])}")
+        warn(f"{path}: skipped the comment, title or total on line {', '.join(skipped[:20])}")
     return shapes
 
 
@@ -98,17 +100,24 @@ def _find_header(path: str, lines: list[str]) -> tuple[str, int, list[str]]:
             # Split at spaces, a title such as "Sizes m n k for the model" would pass for the header.
             if set(AXES) <= set(names) and (delimiter != " " or _heads(names, lines[index + 1 :])):
                 return delimiter, index + 1, _columns(names, f"{path}, line {index + 1}")
-        if _THREE_SIZES.search(line) and not line.startswith("#"):  # It must not pass for a title.
+        if _holds_sizes(line) and not _PROSE.match(line):  # It must not pass for a title.
             break
     raise ValueError(
         f"{path} has no header with columns m, n and k above its sizes; begin it with a line such as m,n,k"
     )
 
 
+def _holds_sizes(line: str) -> bool:
+    return bool(_THREE_SIZES.search(line)) and not line.startswith("#")
+
+
 def _is_bare_table(lines: list[str], delimiter: str) -> bool:
     """Whether the last line is three numbers, below nothing that could be a header or a damaged row."""
     cells = list(filter(str.strip, _cells(lines[-1], delimiter)))
     if len(cells) != len(AXES) or not all(re.fullmatch(r"\d[\d.,\s_]*([eE]\+?\d+)?", cell) for cell in cells):
+        return False
+    named = (re.findall(r"\b[mnk]\b", line.lower()) for line in lines)
+    if any(set(axes) == set(AXES) and tuple(axes[:3]) != AXES for axes in named):  # In another order.
         return False
     above = (_cells(line, delimiter) for line in lines[:-1] if not _COMMENT.match(line))
     return all(sum(map(bool, cells)) <= 1 for cells in above)
@@ -179,7 +188,8 @@ def _shape(row: dict[str, str], where: str, delimiter: str) -> Shape:
     try:
         batch = size(row.get("batch") or "1", "batch", delimiter)
         # A column called "type" may as well tell a forward pass from a backward one.
-        default = known_dtype(row.get("type", "")) or "float32"
+        kind = row.get("type", "")
+        default = kind if known_dtype(kind) or _OTHER_DTYPE.search(kind) else "float32"
         return Shape(m, n, k, batch, dtype_name(row.get("dtype") or default))
     except ValueError as error:
         raise ValueError(f"{where}: {error}; --batch and --dtype take the place of their columns") from None
