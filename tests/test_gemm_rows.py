@@ -3,6 +3,7 @@
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from fusion_support import gelu, layer_norm, log_sum_exp, rms_norm, sample, softmax
@@ -128,6 +129,21 @@ def test_a_norm_a_product_and_a_reduction_store_nothing_of_full_size(policy, epi
     finally:
         tracemalloc.stop()
     np.testing.assert_allclose(result, epilogue(rms_norm(a) @ b), rtol=1e-4, strict=True)
+
+
+def test_one_column_may_be_reduced_beside_a_value_for_each_row(policy):
+    a, b, shift = sample((5, 4)), sample((4, 1), seed=1), sample((5,), seed=2)
+    result = matmul(a, b, epilogue=lambda z: z.max(-1) + shift, policy=policy)
+    np.testing.assert_allclose(result, (a @ b)[:, 0] + shift, 1e-5, 1e-6, strict=True)
+
+
+def test_bfloat16_is_clipped_in_the_dtype_that_numpy_takes(policy):
+    def prologue(a):
+        return np.clip(a, -0.1, 0.7) * 3
+
+    a = sample((3, 4)).astype(ml_dtypes.bfloat16)
+    result = matmul(a, np.eye(4, dtype="f4"), prologue=prologue, policy=policy)
+    np.testing.assert_allclose(result, prologue(a).astype("f4"), 1e-6)
 
 
 def test_a_reduction_fills_out_and_may_read_it(policy):

@@ -301,6 +301,20 @@ def test_a_product_fills_out_and_keeps_its_precision_under_autocast(torch, devic
     np.testing.assert_allclose(out, a.astype(float) @ a.T, atol=1e-4)
 
 
+def test_a_split_products_panel_runs_with_what_its_epilogue_captures(device, monkeypatch):
+    monkeypatch.setattr("dselect.backends.torch.devices.silicon", lambda device: ("pci", 0, 1))
+    a, b, bias = normal(512, 256), normal(256, 512), normal(512)
+    with ThreadPoolExecutor(1) as pool, ds.EarliestFinishPolicy([pool, device]) as policy:
+        result = matmul(a, b, epilogue=lambda z: z + bias, policy=policy)
+    np.testing.assert_allclose(result, a @ b + bias, atol=1e-3)
+    assert [each.completed for each in policy.stats().values()] == [1, 1]
+
+
+def test_scores_that_fit_only_once_scaled_do_not_overflow(policy):
+    huge = np.full((4, 64), 4e18, np.float32)
+    np.testing.assert_allclose(attention(huge, huge, np.ones((4, 8), np.float32), policy=policy), 1)
+
+
 def test_half_precision_is_summed_in_single(policy):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     for dtype, result_dtype in (np.float16, np.float16), (bfloat16, np.float32):

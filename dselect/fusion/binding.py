@@ -111,7 +111,7 @@ def _capture(node: Node, traced: Node, lost_axes: tuple[int, ...]) -> tuple[str,
     capture = _Array(
         node.slot, node.dtype, node.index, traced.shape, lost_axes, view.shape, offset_bytes, view.strides
     )
-    return "array" if view.strides[-1] else "per_row", capture
+    return "array" if view.strides[-1] and view.shape[-1] > 1 else "per_row", capture
 
 
 def _view(array: Array, part: tuple[Any, ...], shape: tuple[int, ...], lost_axes: tuple[int, ...]) -> Array:

@@ -104,7 +104,8 @@ def where(condition: Node, *choices: Node) -> Node:
 
 @memoised
 def clip(*operands: Node) -> Node:
-    return _elementwise("clip", operands, (_result_type(operands),) * 4)
+    probes = [node.python_type() if node.python_type else np.empty(0, node.dtype) for node in operands]
+    return _elementwise("clip", operands, (np.clip(*probes).dtype,) * 4)  # bfloat16 has no loop of its own
 
 
 @memoised

@@ -1,6 +1,7 @@
 """Products through PyTorch, and so through the vendor's own library, with all around them on the device."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ def execute(space: TorchSpace, call: GemmCall) -> Any:
     if call.epilogue is not None:
         try:
             fused = call.epilogue
-            fused = fused if isinstance(fused, Fused) else trace(fused, shape, dtype, lost_axes)
+            if not isinstance(fused, Fused):
+                fused = trace(fused, shape, dtype, lost_axes)
+            elif not sizes.batch_shape:  # A split's panel, whose arrays always have a batch axis.
+                fused = fused.map_arrays(itemgetter(0))
         except NotFusable as reason:
             note(f"the epilogue ran afterwards in NumPy, because {reason}")
             product = pytorch.downloaded(space, z.to(torch_dtype(dtype)).reshape(shape))
