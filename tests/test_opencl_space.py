@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dselect as ds
+from dselect.gemm import gemm
 
 cl = pytest.importorskip("pyopencl")
 cl_array = pytest.importorskip("pyopencl.array")
@@ -100,3 +101,27 @@ def test_a_device_that_shares_the_hosts_memory_gets_no_copy(queues):
         pytest.skip("this device has memory of its own")
     kept = ds.resident(VALUES)
     assert np.shares_memory(ds.resident(kept.on(queue)).get(), kept.get())
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_each_call_sees_what_a_lent_array_holds_by_then(queue, view):
+    read = ds.Task("read", opencl=lambda queue, x: contents(queue, x).tolist(), staged=True)
+    own = cl_array.to_device(queue, VALUES)
+    lent = view(own)
+    with ds.FixedResourcePolicy([queue]) as policy:
+        for values in VALUES, -VALUES:
+            own.set(values)
+            assert policy.submit_and_wait(read, lent) == view(values).tolist()
+
+
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_kernels_read_a_field_of_packed_records(queue, pool, is_on_device):
+    records = np.zeros(VALUES.shape, [("flag", "u1"), ("value", "f4")])
+    records["value"] = VALUES
+    if is_on_device:
+        buffer = cl_array.to_device(queue, records.view("u1")).data
+        field = cl_array.Array(queue, VALUES.shape, "f4", data=buffer, offset=1, strides=records.strides)
+    else:
+        field = ds.Task("field", cpu=lambda: records["value"], staged=True).run(pool)
+    assert np.array_equal(gemm.run(queue, field, VALUES.T), VALUES @ VALUES.T)
+    assert np.array_equal(gemm.run(queue, VALUES.T, field), VALUES.T @ VALUES)

@@ -32,6 +32,11 @@ def snapshot(array: Array, dtype: np.dtype[Any]) -> Array:
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
+def aligned(array: Array) -> Array:
+    """Kernels step through an array in whole elements, which a field of packed records does not allow."""
+    return array if array.flags.aligned else snapshot(array, array.dtype)
+
+
 def is_masked(value: Any) -> bool:
     """A resident would lose the mask. Asking NumPy would import all of `numpy.ma`."""
     return isinstance(value, np.ndarray) and hasattr(value, "mask")

@@ -13,7 +13,7 @@ from dselect.core.failures import drop_locals
 from dselect.core.interrupts import shielded
 from dselect.core.staging import MoveReport
 from dselect.data import rules
-from dselect.data.host_arrays import sealed
+from dselect.data.host_arrays import aligned, sealed
 from dselect.data.memory import Copies, Memory, Observer, Reservation, Transfer, lock
 from dselect.data.reports import report
 from dselect.data.space import Array, MemorySpace
@@ -79,7 +79,7 @@ def downloaded(space: MemorySpace, array: Copies, value: Any) -> Array:
         raise TypeError(
             f"{type(space).__name__}.download gave {_describe(host)}: give the same array as NumPy's"
         )
-    return sealed(host)
+    return sealed(aligned(host))
 
 
 def checked_upload(space: MemorySpace, value: Any) -> Any:

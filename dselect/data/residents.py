@@ -14,7 +14,7 @@ from dselect.core.context import local, record_transfer
 from dselect.core.staging import MoveReport, ResidentBase
 from dselect.data import mover
 from dselect.data.adoption import host_view, refuse_sparse, space_holding
-from dselect.data.host_arrays import snapshot
+from dselect.data.host_arrays import aligned, snapshot
 from dselect.data.lookup import space_and_target
 from dselect.data.memory import Copies, Copy, Memory, Reservation, lock, memory_of, next_use
 from dselect.data.reports import as_one_move, report, running_observer
@@ -81,7 +81,7 @@ class Resident(ResidentBase):
     def wrap(array: Array, origin: str = "a task") -> Resident:
         """A resident over a host array that nothing else will write, without a copy."""
         array.flags.writeable = False
-        return Resident(Copies(array.shape, array.dtype, array, origin))
+        return Resident(Copies(array.shape, array.dtype, aligned(array), origin))
 
     @staticmethod
     def adopt(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dselect.data.adoption import space_holding
-from dselect.data.host_arrays import is_masked, sealed, snapshot
+from dselect.data.host_arrays import aligned, is_masked, sealed, snapshot
 from dselect.data.memory import Copies
 from dselect.data.residents import Resident
 from dselect.data.space import Array, MemorySpace
@@ -54,7 +54,7 @@ class Keeper:
             item = snapshot(kept.get(), kept.dtype)
         elif not isinstance(item, np.ndarray):
             return item
-        return Resident(Copies(item.shape, item.dtype, sealed(item), self.origin))
+        return Resident(Copies(item.shape, item.dtype, sealed(aligned(item)), self.origin))
 
     def _is_lent(self, array: Array) -> bool:
         return any(np.may_share_memory(array, lent) for lent in self.lent)

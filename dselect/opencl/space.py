@@ -78,6 +78,7 @@ class OpenCLSpace(MemorySpace):
         return host
 
     def wait_for(self, value: CLArray) -> None:
+        vars(value).pop("_dselect_bound", None)  # The program may have written it since an earlier call.
         # A kernel that was enqueued by hand leaves no event on the array.
         if value.queue is not None:
             value.queue.finish()

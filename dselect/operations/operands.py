@@ -81,8 +81,9 @@ def for_queue(queue: cl.CommandQueue | None, operand: Operand) -> Array | Device
         return operand
     if queue is not None and operand.copies.plain and (space := own_memory(queue)) is not None:
         array = operand.copy_in(space)
-        if array is not None:
-            return DeviceView.of(queue, array)
+        if array is not None:  # Kernels step through it in whole elements.
+            is_aligned = not math.gcd(array.offset, *array.strides) % array.dtype.itemsize
+            return DeviceView.of(queue, array if is_aligned else space.bind(array, queue))
     return on_host(operand)
 
 
