@@ -294,6 +294,11 @@ def test_large_float64_terms_may_cancel(run_natively):
     check(run_natively, *operands(6, 6, 4), score=lambda s: s + seconds - seconds[:, None])
 
 
+def test_a_float64_exponential_does_not_overflow(run_natively):
+    bias = 100 + np.arange(6.0) / 8
+    check(run_natively, *operands(6, 6, 4), score=lambda s: np.log1p(np.exp(s + bias)) - 100)
+
+
 def test_the_least_float64_is_a_finite_score(run_natively):
     padding = np.where(np.arange(5)[:, None] < 3, 0, np.finfo(np.float64).min) + np.zeros(6)
     check(run_natively, *operands(5, 6, 4), score=lambda s: s + padding)

@@ -137,9 +137,18 @@ def test_one_column_may_be_reduced_beside_a_value_for_each_row(policy):
     np.testing.assert_allclose(result, (a @ b)[:, 0] + shift, 1e-5, 1e-6, strict=True)
 
 
-def test_bfloat16_is_clipped_in_the_dtype_that_numpy_takes(policy):
+def clip_by_assignment(a):
+    a = a + 0
+    a[a > 0.7] = 0.7
+    return a
+
+
+@pytest.mark.parametrize(
+    "clip", [lambda a: np.clip(a, -0.1, 0.7), lambda a: np.where(a > 0.7, 0.7, a), clip_by_assignment]
+)
+def test_bfloat16_is_clipped_in_the_dtype_that_numpy_takes(policy, clip):
     def prologue(a):
-        return np.clip(a, -0.1, 0.7) * 3
+        return clip(a) * 3
 
     a = sample((3, 4)).astype(ml_dtypes.bfloat16)
     result = matmul(a, np.eye(4, dtype="f4"), prologue=prologue, policy=policy)

@@ -74,9 +74,11 @@ class Score(NamedTuple):
             return trace(lambda scores: self.play(scores, adapt).astype(dtype, copy=False), shape, dtype)
 
     def _check_narrowing(self, dtype: np.dtype[Any]) -> None:
-        """Two large terms may cancel, or overflow together, where NumPy's wider sums would not."""
+        """Large terms may cancel or overflow, where NumPy's wider arithmetic would not."""
         values = [each for step in self.steps or () for each in step.operands if type(each) is not _Step]
         is_wide = any(not np.can_cast(getattr(each, "dtype", dtype), dtype) for each in values)
+        if is_wide and any(step.function in (np.exp, np.expm1) for step in self.steps or ()):
+            raise NotFusable(f"its exponential could overflow in {dtype} (give its arrays that dtype)")
         if is_wide and len(values) > 1 and sum(map(_is_large, values)) > 1:
             raise NotFusable(f"it combines large values in more than {dtype} (combine them beforehand)")
 

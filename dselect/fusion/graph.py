@@ -98,14 +98,13 @@ def power(spelling: Callable[[Any, Any], Any], exponent: float, base: Node) -> N
 
 @memoised
 def where(condition: Node, *choices: Node) -> Node:
-    dtype = _result_type(choices)
+    dtype = np.where(True, *_probes(choices)).dtype
     return _elementwise("where", (condition, *choices), (BOOL, dtype, dtype, dtype))
 
 
 @memoised
 def clip(*operands: Node) -> Node:
-    probes = [node.python_type() if node.python_type else np.empty(0, node.dtype) for node in operands]
-    return _elementwise("clip", operands, (np.clip(*probes).dtype,) * 4)  # bfloat16 has no loop of its own
+    return _elementwise("clip", operands, (np.clip(*_probes(operands)).dtype,) * 4)
 
 
 @memoised
@@ -176,8 +175,9 @@ def operands_first(root: Node) -> list[Node]:
     return list(order)
 
 
-def _result_type(operands: tuple[Node, ...]) -> np.dtype[Any]:
-    return np.result_type(*[node.python_type() if node.python_type else node.dtype for node in operands])
+def _probes(operands: tuple[Node, ...]) -> list[Any]:
+    """For NumPy to tell a result's dtype. With bfloat16, that is not always `result_type`'s."""
+    return [node.python_type() if node.python_type else np.empty(0, node.dtype) for node in operands]
 
 
 def _elementwise(name: str, operands: tuple[Node, ...], dtypes: tuple[np.dtype[Any], ...]) -> Node:
