@@ -418,3 +418,29 @@ def test_a_back_end_that_ends_jobs_inline_gets_the_next_only_once_it_has_let_go_
             step = policy.enqueue(increment, step)
         card.memory.may_move.set()
     assert depths == [0, 0, 0]
+
+
+def test_an_urgent_task_passes_several_that_are_waiting_for_room():
+    memory, release, order = CardMemory(2400), threading.Event(), []
+    log = staged("log", lambda x: order.append(x[0]) or x).options(on="card1")
+    with on_cards(Card(memory=memory), Card(memory=memory, workers=3)) as policy:
+        holder = policy.enqueue(staged("hold", lambda x: release.wait(30)).options(on="card0"), block(0))
+        eventually(holder.running)
+        for value in 1, 2, 3:
+            policy.enqueue(log, block(value))
+        policy.enqueue(log.options(priority=1), block(4))
+        release.set()
+    assert order == [4, 1, 2, 3]
+
+
+def test_a_task_that_has_the_room_can_wait_for_another_policys():
+    def wait(x):
+        eventually(lambda: memory_of(memory).waiting and queued)
+        return queued[0].result(10)
+
+    memory, queued = CardMemory(2400), []
+    with on_cards(Card(memory=memory)) as first, on_cards(Card(memory=memory)) as second:
+        parent = first.enqueue(staged("parent", wait), block(0))
+        eventually(parent.running)
+        queued.append(second.enqueue(increment, block(1)))
+    assert parent.result().get()[0] == 2

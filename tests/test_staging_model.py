@@ -1,7 +1,6 @@
 """Any order of calls, prefetches, moves, faults and reads: values stay right, room is kept, nothing hangs."""
 
 from collections import deque
-from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import settings
@@ -14,7 +13,7 @@ from dselect.core import staging
 
 NBYTES = 80
 CAPACITY_BYTES = 4 * NBYTES
-TASK = SimpleNamespace(name="model", staged=True)
+TASK = ds.Task("model", cpu=id, staged=True)
 
 picks = st.integers(0, 99)
 

@@ -124,7 +124,7 @@ class Handovers:
 
     def _make_way(self, agenda: Agenda, candidate: Candidate) -> bool:
         """A task that lacks room gives its turn to a more urgent one, or to one whose parent has the room."""
-        for attempt in self._awaiting_arrays:
+        for attempt in reversed(self._awaiting_arrays):
             if attempt.candidate is candidate and attempt.arrays is not None and attempt.arrays.lacks_room:
                 priority = attempt.record.priority
                 urgent = takewhile(lambda each: each.priority > priority, candidate.unstarted)  # noqa: B023

@@ -222,7 +222,8 @@ class Scheduler:
             self.placer.offer_queued(agenda, record)
             self.rounds.follow_up(agenda)
             return None
-        if record.state is PLACED and not record.is_nested and self.inherited_ticket():
+        holds_room = local.scope is not None and local.scope.arrays is not None  # Under any policy.
+        if record.state is PLACED and not record.is_nested and (holds_room or self.inherited_ticket()):
             self.handovers.hurry(agenda, record)
         candidate, serving = record.candidate, local.serving
         if record.state is ENDED or record.is_launcher or candidate is None or serving is None:

@@ -38,7 +38,9 @@ def evict_unused(space: MemorySpace) -> bool:
 
 
 def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None) -> Any:
-    return (StagedCall if task.staged else UnstagedCall)(task.name, args, kwargs, on_move)
+    if task.staged:
+        return StagedCall(task.name, args, kwargs, on_move, task.call_options.priority)
+    return UnstagedCall(task.name, args, kwargs, on_move)
 
 
 class UnstagedCall:
@@ -111,8 +113,14 @@ class StagedCall(UnstagedCall):
     """A call whose arrays are brought to its resource, and whose results stay there."""
 
     def __init__(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_move: Observer | None
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        on_move: Observer | None,
+        priority: float,
     ) -> None:
+        self._priority = priority
         self._lent: list[Array] = []
         self._adopted_ids: set[int] = set()
         super().__init__(name, args, kwargs, on_move)
@@ -221,7 +229,7 @@ class StagedCall(UnstagedCall):
         if memory is not None and memory.space.capacity_bytes is not None:
             left_bytes = max(memory.capacity_bytes - self._nbytes, 0)
             spare_bytes = int(min(self._expected_result_bytes(memory), left_bytes))
-        return Reservation(memory, self._arrays, spare_bytes, self.on_move)
+        return Reservation(memory, self._arrays, spare_bytes, self.on_move, priority=self._priority)
 
     def _expected_result_bytes(self, memory: Memory) -> int:
         """As large as the largest argument, or in the same proportion to it as last time."""

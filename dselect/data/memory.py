@@ -153,6 +153,7 @@ class Reservation:
     """Whether it may wait for other calls to end. If not, it overfills the memory."""
     is_blocking: bool = False
     """Whether its caller makes the moves itself, past the links' queues."""
+    priority: float = 0
 
     is_admitted: bool = False
     is_settled: bool = False

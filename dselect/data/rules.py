@@ -45,11 +45,11 @@ def release(effects: Effects, reservation: Reservation) -> None:
 
 
 def review(effects: Effects) -> None:
-    """Give room to those who wait for it, first come first served, and then to prefetches."""
+    """Give room to those who wait for it, by priority and then by arrival, and last to prefetches."""
     while effects.to_review:
         memory = effects.to_review.popitem()[0]
         is_blocked = False
-        for reservation in tuple(memory.waiting):
+        for reservation in sorted(memory.waiting, key=lambda each: -each.priority):
             if not (is_blocked and reservation.can_wait) and not _try_admit(effects, memory, reservation):
                 is_blocked = True
         while memory.waiting_prefetches and not is_blocked and len(memory.prefetches) < MOST_PREFETCHES:
