@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib
 import pickle
 import subprocess
 import sys
@@ -148,6 +149,28 @@ def test_a_worker_never_runs_another_function_in_place_of_one_that_it_lacks(tmp_
     assert (imported, afterwards) == ("2", "5")
     assert "register it at the top level" in unregistered
     assert "cannot be pickled" in local
+
+
+MODULES = {
+    "tasks": "import dselect\n@dselect.task\ndef which(): return 'default'",
+    **{
+        name: f"from tasks import which\n@which.register('cpu', variant='{name}')\ndef _(): return '{name}'"
+        for name in ("first", "second")
+    },
+}
+
+
+def test_a_worker_finds_variants_that_other_modules_have_registered(tmp_path, monkeypatch):
+    for name, text in MODULES.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    tasks, *_ = map(importlib.import_module, MODULES)
+    with (
+        ProcessPoolExecutor(1, get_context("spawn"), importlib.import_module, ["second"]) as pool,
+        ds.AutoTunePolicy([pool]) as policy,
+    ):
+        ran = [policy.submit(tasks.which) for _ in range(9)]
+    assert {(each.variant, each.result()) for each in ran} == {(x, x) for x in ("default", "first", "second")}
 
 
 def test_the_executor_serves_asyncio_and_dask(policy):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, reduce
+from importlib import import_module
 from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from dselect.core import keys
@@ -88,8 +89,8 @@ class _FunctionTask(Task):
         self.__module__ = getattr(function, "__module__", None) or __name__
         self._functions: dict[str, Callable[..., Any]] = {}
         for kind in self.implementations:
-            for each in self.variants.get(kind, {kind: self.implementations[kind]}).values():
-                self._list(kind, each)
+            for variant, each in self.variants.get(kind, {"": self.implementations[kind]}).items():
+                self._list(f"{kind} {variant}", each)
         for role in "work", "key", "accepts":
             if (given := getattr(self, role)) is not None:
                 self._list(role, given)
@@ -98,7 +99,7 @@ class _FunctionTask(Task):
         add = super().register(kind, variant)
 
         def add_and_list(function: F) -> F:
-            self._list(kind, add(function))
+            self._list(f"{kind} {variant or ''}", add(function))
             return function
 
         return add_and_list
@@ -119,12 +120,18 @@ class _FunctionTask(Task):
         """Where the renamed functions are found, also in a process that has only imported the task."""
         if not name.startswith("<"):
             raise AttributeError(f"a Task has no attribute {name!r}")
+        if name not in self._functions:
+            import_module(name[1:].partition(":")[0].replace("/", "."))
         # An error in unpickling would break the whole pool.
         return self._functions.get(name) or partial(_fail_as_unregistered, self.name)
 
     def _list(self, role: str, function: Callable[..., Any]) -> None:
-        """No name is used twice, so another process finds the same function under it, or none."""
-        self._functions[f"<{role.replace('.', '_')} {len(self._functions)}>"] = function
+        """Whatever else another process has registered, it finds this function under its name, or none."""
+        module = str(getattr(function, "__module__", None)).replace("__mp_main__", "__main__")
+        name = f"<{module}: {role}>".replace(".", "/")
+        while name in self._functions:
+            name += "'"
+        self._functions[name] = function
 
     def _rename_functions(self) -> None:
         if isinstance(named := _bearer_of_name(self), _FunctionTask):
