@@ -267,6 +267,25 @@ def test_a_retry_does_not_wait_for_a_hung_resource(policy_type, capacity):
     assert hung.exception()
 
 
+@pytest.mark.parametrize("capacity", [None, 1])
+def test_a_retry_does_not_leave_a_slow_resource_for_a_pool_that_has_shut_down(monkeypatch, capacity):
+    def fail_on_b():
+        return "a" if ds.current_resource() is a else 1 / 0
+
+    monkeypatch.setattr("dselect.core.retries.PATIENCE_SECONDS", 0.01)
+    release, may_start = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:
+        b.submit(may_start.wait, 10)
+        with ds.DynamicLoadPolicy({"a": a, "b": b}, capacity=capacity) as policy:
+            policy.submit(ds.Task("block", cpu=release.wait).options(on="a"), 10)
+            retried = policy.submit(ds.Task("flaky", cpu=fail_on_b, retries=1))
+            b.shutdown(wait=False)
+            may_start.set()
+            assert not retried.wait(0.3)
+            release.set()
+    assert retried.result() == "a"
+
+
 def test_waiting_retries_count_against_capacity():
     simulator = Simulator([SimulatedDevice("good", 1.0), SimulatedDevice("bad", lambda: 1 / 0)])
     tasks = []

@@ -206,11 +206,12 @@ class Rounds:
     def _widen_retry(self, record: Record) -> float:
         """Let a queued one go to any resource."""
         awaited = self._lane_of[record].candidates
-        if len(awaited) < len(record.eligible):
+        wider = tuple([c for c in record.eligible if c in awaited or c.backend.takes_moved_tasks(c.target)])
+        if len(awaited) < len(wider):
             if (seconds := retries.patience_left_seconds(record, awaited)) > 0:
                 return seconds
             self._queue.discard(record)
-            self._queue.add(record, record.eligible)
+            self._queue.add(record, wider)
         return math.inf
 
     def _recall_retries(self, agenda: Agenda, candidate: Candidate) -> float:
@@ -219,7 +220,8 @@ class Rounds:
             if (seconds := retries.patience_left_seconds(record, [candidate])) > 0:
                 return seconds
             others = [c for c in self._ledger.awake(record.eligible) if c is not candidate]
-            idle = tuple([c for c in others if c.in_flight < min(c.concurrency, c.capacity)])
+            usable = [c for c in others if c.backend.takes_moved_tasks(c.target)]
+            idle = tuple([c for c in usable if c.in_flight < min(c.concurrency, c.capacity)])
             if not idle or not self._handovers.can_take_back(record):
                 return retries.PATIENCE_SECONDS
             self._placer.take_back(record)
