@@ -41,15 +41,20 @@ class HostExecutor(ThreadPoolExecutor):
         super().__init__(max_workers=1, thread_name_prefix="dselect-cpu")
         self.turn = threading.RLock()
         """Held by whoever runs a task for it: its worker, or a caller who would only sit and wait."""
+        self._is_closed = False  # Python sets `_shutdown` itself when the main thread ends.
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         try:
             return super().submit(fn, *args, **kwargs)
         except RuntimeError:
-            if self._shutdown or not lifecycle.exiting:
+            if self._is_closed or not lifecycle.exiting:
                 raise
         # Pools stop when the main thread ends, but the program's other threads may go on for long.
         return Elsewhere().submit(fn, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_closed = True
+        super().shutdown(wait, cancel_futures=cancel_futures)
 
     def __repr__(self) -> str:
         return "<CPU executor>"

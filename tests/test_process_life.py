@@ -95,8 +95,10 @@ def test_a_forked_child_is_refused_and_exits_cleanly():
     done = python("""
         release = threading.Event()
         with ds.RoundRobinPolicy([ThreadPoolExecutor(1)]) as policy:
-            blocked = policy.submit(ds.Task("block", cpu=release.wait))
+            executor = policy.executor()
+            blocked = executor.submit(release.wait)
             if os.fork() == 0:
+                executor.shutdown()
                 assert "fork" in str(blocked.exception())
                 try:
                     policy.submit(str)
@@ -110,7 +112,8 @@ def test_a_forked_child_is_refused_and_exits_cleanly():
 
 @posix
 @pytest.mark.parametrize(
-    "wait", ["policy.submit(block)", "first.result()", "policy.submission_group().wait()", "policy.close()"]
+    "wait",
+    ["policy.submit(block)", "first.result()", "policy.submission_group().wait()", "policy.close()", "pass"],
 )
 def test_ctrl_c_interrupts_a_wait_and_leaves_with_at_once(wait):
     done = python(f"""
@@ -170,3 +173,30 @@ def test_exit_finishes_a_chain_on_a_process_pool_that_was_imported_late():
         last.add_done_callback(lambda last: print(last.result()))
     """)
     assert done.stdout == "0\n"
+
+
+def test_a_thread_that_outlives_the_main_one_can_go_on_with_a_policy_that_has_been_used():
+    done = python("""
+        os.environ["DSELECT_DEVICES"] = "cpu"
+        policy, task = ds.RoundRobinPolicy(), ds.Task("abs", cpu=abs)
+        policy.submit(task, -1).result()
+        def serve():
+            threading.main_thread().join()
+            print(policy.submit(task, -2).result())
+        threading.Thread(target=serve).start()
+    """)
+    assert done.stdout == "2\n"
+
+
+@posix
+def test_a_program_that_ignores_its_children_is_not_aborted(cl_device):
+    done = python("""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        import numpy as np
+        from dselect.gemm import gemm
+        with ds.RoundRobinPolicy() as policy:
+            a = np.ones((3, 5), "f4")
+            ran = [policy.submit(gemm, a, a.T, epilogue=lambda z: z * z - z) for _ in range(2)]
+        print({each.result().item(0) for each in ran})
+    """)
+    assert done.stdout == "{20.0}\n"

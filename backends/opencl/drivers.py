@@ -37,6 +37,8 @@ class Drivers:
 
     def _fault(self, listed: probe.Listed) -> str | None:
         """The rehearsal may not have seen the device: it was hidden then, or there could be no rehearsal."""
+        if "pocl" in listed.driver.lower() and _ignores_children():
+            return "PoCL aborts when it links a kernel while SIGCHLD is ignored"
         faults = self.findings.devices
         if listed.key not in faults and listed.device is not None:
             if not self.can_probe_here:
@@ -74,6 +76,10 @@ def load_drivers(terms: Sequence[str]) -> Drivers:
     survivors = [library for library, fault in apart.libraries.items() if fault is None]
     with loader.limited_to(survivors) as settings:
         return Drivers(_list_here(settings, apart), apart, can_probe_here=False)
+
+
+def _ignores_children() -> bool:
+    return os.name == "posix" and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
 
 
 def _suggests_damage(found: Findings) -> bool:

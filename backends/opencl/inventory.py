@@ -122,6 +122,8 @@ def _preference(listed: Listed) -> tuple[int, list[int]]:
 def _remedy(fault: str) -> str:
     if "unknown target CPU" in fault:
         return "this PoCL is older than the processor: install the system's PoCL, or dselect's [intel] extra"
+    if "SIGCHLD" in fault:
+        return "leave SIGCHLD at its default, or install dselect's [intel] extra"
     if "offers no device" in fault:
         return (
             "check that its hardware is present and that this user may open it (on Linux, the render group)"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dselect.core import arrivals, dependencies, lifecycle
@@ -88,6 +89,16 @@ class Closer:
             for submission in reversed(self._scheduler.open.copy()):
                 submission.cancel()
             self._close_later()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Most of a graph runs after the last line of its `with` block, so that is where Ctrl-C arrives."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self.interrupt()
+            raise
 
     def has_work(self) -> bool:
         return bool(self._scheduler.open)

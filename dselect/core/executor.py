@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from dselect.core.context import local
 from dselect.core.decorator import qualified_name
 from dselect.core.submission import Submission, still_alive
 from dselect.core.task import Task
@@ -45,5 +45,5 @@ class PolicyExecutor(Executor):
         if wait:
             for submission in still_alive(pending):
                 submission.wait()
-                if submission._callback_thread != threading.get_ident():  # Or it would wait for itself.
+                if local.parent is None:  # Callbacks must not wait for themselves, or for each other.
                     submission._wait_for_callbacks(None)

@@ -276,14 +276,16 @@ class PolicyBase(ABC):
         if isinstance(error, KeyboardInterrupt):
             self.__closer.interrupt()
         else:
-            self.close()
+            with self.__closer.interruptible():
+                self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or isinstance(error, Exception):
-            await self.aclose()
+            with self.__closer.interruptible():
+                await self.aclose()
         else:  # Cancelled, which is also how Ctrl-C reaches a coroutine.
             self.__closer.interrupt()
 

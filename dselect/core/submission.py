@@ -272,6 +272,7 @@ class Submission(Future[T]):
         """In a forked child, where the task will never end and its callbacks are the parent's business."""
         self._condition, self._waiters = _StateLock(), []  # type: ignore[assignment]  # Locks may be held.
         self._end(None, error, is_cancelled=False)
+        self._has_called_back = True
 
 
 def weak_references(submissions: Iterable[Submission[Any]]) -> list[weakref.ref[Submission[Any]]]:
