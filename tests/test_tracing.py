@@ -111,6 +111,19 @@ def test_leaving_the_block_waits_for_its_tasks_then_stops_watching(tmp_path):
     ]
 
 
+def test_leaving_the_block_waits_for_tasks_that_have_no_place_yet(tmp_path):
+    with (
+        ThreadPoolExecutor(2) as pool,
+        ds.RoundRobinPolicy([pool]) as one,
+        ds.RoundRobinPolicy([pool]) as other,
+    ):
+        gate = threading.Event()
+        with ds.Trace(one) as trace:
+            one.enqueue(ds.Task("later", cpu=int), other.submit(ds.Task("gate", cpu=gate.wait)))
+            threading.Timer(0.02, gate.set).start()
+    assert [each["name"] for each in slices(trace, tmp_path)] == ["later"]
+
+
 def test_failures_retries_and_cancellations_show_and_keep_no_argument_alive(tmp_path):
     def fail(argument):
         raise KeyError

@@ -92,8 +92,10 @@ class Trace:
         try:
             if kind is None:  # What was submitted in the block belongs in its trace.
                 for follower in self._followers:
+                    candidates = follower.policy.candidates
+                    busy = [each for each in candidates if each.in_flight]
                     # Waiting would not move a simulation's clock.
-                    if any(each.in_flight and keeps_real_time(each) for each in follower.policy.candidates):
+                    if any(map(keeps_real_time, busy or candidates)):
                         follower.policy.submission_group().wait()
         finally:
             self.close()
