@@ -91,3 +91,7 @@ def test_bad_input_gets_one_line_that_names_the_limit(capsys, line, message):
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
+
+
+def test_options_may_stand_between_the_sizes(plan):
+    assert plan("64 128 --arch sm_90 256") == plan("64,128,256 --arch sm_90")

@@ -12,6 +12,7 @@ from dselect.gemm import GemmConfig, GemmDesc, gemm, get_best_config, heuristic,
 from dselect.gemm.device import runner
 from dselect.gemm.tuning import winners
 from dselect.opencl.programs import BuildError
+from dselect.operations import threads
 from dselect.store.store import Store, read_configs
 
 M, N, K = 96, 80, 72
@@ -165,6 +166,12 @@ def test_a_stored_configuration_that_makes_no_sense_is_ignored(queue, desc, laun
     assert Store(True).save_config(device_identity(queue.device), winners.problem_key(desc), text, 1.0)
     assert (gemm.run(queue, A, B) == K).all()
     assert launched == [get_best_config(desc)]
+
+
+def test_a_part_of_a_device_uses_what_was_tuned_on_the_whole(queue, desc):
+    tuned = replace(get_best_config(desc), registers=77)
+    winners.save_config(queue.device, desc, tuned, 1.0)
+    assert winners.stored_config(threads.narrowed(queue, 1).device, desc) == tuned
 
 
 def test_a_stored_configuration_that_no_longer_builds_is_ignored(queue, desc, monkeypatch):

@@ -61,7 +61,11 @@ def _run(argv: Sequence[str]) -> int:
             subparser.description = command.__doc__
             command.configure(subparser)
 
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if hasattr(args, "shape") and not any(word.startswith("-") for word in rest):
+        args.shape += rest  # Options may stand between the sizes.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if args.version:
         from importlib.metadata import version
 

@@ -75,8 +75,19 @@ def _parse(device: "cl.Device", desc: GemmDesc) -> GemmConfig | None:
     from dselect.backends.opencl import device_identity
 
     text = _stored().get((device_identity(device), problem_key(desc)))
+    if text is None:  # Under a limit on threads, products run on a part of the device that was tuned.
+        return None if (whole := _parent(device)) is None else _parse(whole, desc)
     try:
-        return None if text is None else GemmConfig(**json.loads(text))
+        return GemmConfig(**json.loads(text))
     except (TypeError, ValueError, RecursionError) as error:
         _log.info("ignoring the stored configuration for %s: %s", problem_key(desc), error)
+        return None
+
+
+def _parent(device: "cl.Device") -> "cl.Device | None":
+    import pyopencl as cl
+
+    try:
+        return device.parent_device
+    except cl.Error:  # OpenCL 1.1 has no sub-devices.
         return None
