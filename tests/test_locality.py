@@ -91,3 +91,10 @@ def test_twins_that_differ_are_found_out(policy_class):
     ]
     with Rig(policy_class, twins) as rig:
         assert rig.repeat(20)[8:] == ["t2"] * 12
+
+
+@pytest.mark.parametrize("transfer_seconds", [0, 0.001])
+def test_a_second_look_across_a_slow_link_ends(policy_class, transfer_seconds):
+    far = gpu("gpu", 0.002, transfer_seconds=transfer_seconds)
+    with Rig(policy_class, [SimulatedDevice("cpu", 0.02), far]) as rig:
+        assert rig.repeat(60, STEP, array_of(10)).count("gpu") <= 4

@@ -144,12 +144,15 @@ class Model:
         family.runs += 1
         decision.took_seconds = seconds
         moved_bytes = None
+        unreported_seconds = forecast.transfer_seconds  # A report leaves out the moves between memories.
         if report.transfer_seconds and is_plausible(report.transfer_seconds):
             decision.took_seconds += report.transfer_seconds
             moved_bytes = report.transfer_bytes
+            if profile.transfers and decision.passed_over is not None:
+                unreported_seconds = max(unreported_seconds - profile.transfers.predict(moved_bytes), 0.0)
             profile.record_transfer(moved_bytes, report.transfer_seconds)
         if decision.passed_over is not None:
-            _judge_trial(decision, forecast, decision.passed_over, decision.took_seconds)
+            _judge_trial(decision, forecast, decision.passed_over, decision.took_seconds + unreported_seconds)
         has_changed = _learn(family, case, forecast, seconds)
         if self._persistence and family.stored_as:
             self._persistence.note_run(family, case, profile, moved_bytes)
