@@ -14,10 +14,10 @@ def policy_class(request):
     return request.param
 
 
-def failing_from(limit, seconds):
+def failing_from(limit, seconds, error=MemoryError):
     def run(size):
         if size >= limit:
-            raise MemoryError("too large")
+            raise error("too large")
         return seconds
 
     return run
@@ -106,3 +106,27 @@ def test_a_run_of_bad_luck_is_forgiven_where_the_task_fails_elsewhere_too(policy
             for name in rig.devices:
                 rig.run(task.options(on=name), is_bad)
         assert rig.repeat(4, task, True) == ["fast"] * 4
+
+
+@pytest.mark.parametrize("other", [SIZED, PLAIN], ids=["key", "task"])
+def test_a_call_that_faults_among_others_that_succeed_goes_elsewhere_until_that_passes(policy_class, other):
+    with Rig(policy_class, devices(fast=failing_from(8, 0.001, ds.DeviceError), slow=0.01)) as rig:
+
+        def turns(count):
+            return [(rig.run(SIZED, 8), rig.run(other, 4)) for _ in range(count)]
+
+        rig.repeat(4, other, 4)
+        assert turns(20)[-1] == ("slow", "fast")
+        assert failures(rig) <= 6
+        rig.devices["fast"].seconds = 0.001
+        assert turns(40)[-10:].count(("fast", "fast")) >= 8
+
+
+def test_a_resource_that_was_down_gets_its_calls_back_after_its_rest(policy_class):
+    with Rig(policy_class, devices(fast=0.001, slow=0.01)) as rig:
+        rig.repeat(8, PLAIN, 0)
+        rig.devices["fast"].seconds = failing_from(0, 0, ds.DeviceError)
+        rig.repeat(5, PLAIN, 0)
+        rig.devices["fast"].seconds = 0.001
+        rig.simulator.advance(1.1)
+        assert rig.repeat(3, PLAIN, 0) == ["fast"] * 3

@@ -72,12 +72,14 @@ def test_only_a_new_variant_is_timed(session):
     assert variants(session(more, [10] * 5)) == ["slow"] * 2 + ["insertion"] * 3
 
 
-def test_a_variant_that_fails_gives_way():
+@pytest.mark.parametrize("error", [NotImplementedError, ds.DeviceError])
+@pytest.mark.parametrize("policy_class", [ds.AutoTunePolicy, ds.EarliestFinishPolicy])
+def test_a_variant_that_fails_gives_way(policy_class, error):
     def broken():
-        raise NotImplementedError
+        raise error
 
     task = ds.Task("step").extend(simulated={"broken": lambda device: broken(), "fine": lambda device: None})
     simulator = Simulator([SimulatedDevice("a", 0.01), SimulatedDevice("b", 0.01)])
-    with ds.EarliestFinishPolicy(simulator.resources, backend=simulator) as policy, simulator:
+    with policy_class(simulator.resources, backend=simulator) as policy, simulator:
         submissions = [policy.enqueue(task) for _ in range(50)]
     assert sum(each.exception() is not None for each in submissions) <= 8

@@ -1,4 +1,4 @@
-"""Which of a task's calls keep failing on one resource, with errors that are no fault of the device."""
+"""Which of a task's calls keep failing on one resource, though the resource itself works."""
 
 import math
 from collections.abc import Hashable
@@ -23,11 +23,12 @@ class _Streak:
 class Failures:
     """Runs of failures: of one key, of different keys of one size, and of different sizes."""
 
-    __slots__ = ("among_successes", "streaks")
+    __slots__ = ("among_successes", "streaks", "successes_at_fault")
 
     def __init__(self) -> None:
         self.streaks: dict[Hashable, _Streak] = {}
         self.among_successes = 0  # Failures since the first success there.
+        self.successes_at_fault = 0  # The resource's, with any task, as of the latest device fault here.
 
     def record_failure(self, case: Case, used_to_succeed: bool) -> None:
         for scope in case, case.cell, _ANY_SIZE:

@@ -51,6 +51,7 @@ class Model:
         self.links = Links(candidates)
         self._candidates = candidates
         self._persistence = persistence
+        self._successes = [0] * len(candidates)  # Of all tasks, by resource.
         self._families: OrderedDict[Hashable, Family] = OrderedDict()
         self._cases: OrderedDict[Hashable, tuple[Family, Case]] = OrderedDict()
         if persistence:
@@ -131,7 +132,8 @@ class Model:
         if decision.passed_over is not None:
             profile.is_on_trial = False
         if report.error is not None:
-            return _end_in_error(decision, profile, report.error)
+            return _end_in_error(decision, profile, report.error, self._successes[profile.candidate.index])
+        self._successes[profile.candidate.index] += 1
         if profile.failures.streaks:
             profile.failures.record_success(case)
         seconds = report.seconds
@@ -192,18 +194,25 @@ def _rule_out_failing(forecasts: list[Forecast], family: Family, case: Case) -> 
             each.basis, each.seconds, each.least_seconds = Basis.FAILURES, math.inf, math.inf
 
 
-def _end_in_error(decision: Decision, profile: Profile, error: BaseException) -> bool:
+def _end_in_error(decision: Decision, profile: Profile, error: BaseException, successes_there: int) -> bool:
     family, case = decision.family, decision.case
     if isinstance(error, CancelledError):
         profile.tries -= 1
         profile.twins.tried -= not profile.tries
         return False
-    if profile.candidate.backend.is_fault(error):  # The resource's health says when it is tried again.
+    if is_fault := profile.candidate.backend.is_fault(error):
         case.barren_trials += decision.passed_over is not None
-        return False
+        has_worked_since = successes_there > profile.failures.successes_at_fault
+        profile.failures.successes_at_fault = successes_there
+        # A variant that is picked every time leaves the others no chance to show that the resource works.
+        may_be_the_variant = len(family.profiles[profile.candidate.index]) > 1 and not profile.has_succeeded(
+            case
+        )
+        if not (has_worked_since or may_be_the_variant):
+            return False  # The whole resource may be down, and its health says when it is tried again.
     family.runs += 1
     family.failures += 1
-    if profile.timings:
+    if profile.timings and not is_fault:
         family.failures_among_successes += 1
         profile.failures.among_successes += 1
     profile.failures.record_failure(case, profile.has_succeeded(case))
