@@ -127,6 +127,25 @@ def test_chains_are_finished_before_many_more_are_opened(is_by_layer):
     assert max(alive) <= 32
 
 
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("fast_steps", [1, 2])
+def test_a_fast_resource_does_other_work_rather_than_pile_chains_up_before_a_slow_one(is_gated, fast_steps):
+    def step(device, change, *inputs):
+        alive.append(alive[-1] + change)
+
+    alive, task = [0], ds.Task("step").extend(simulated=step)
+    with rig_of(devices(fast=0.1, slow=1.0), noise=0) as rig:
+        gate = [rig.policy.enqueue(PLAIN)] * is_gated
+        for _ in range(80):
+            last = rig.policy.enqueue(task.options(on="fast", after=gate), 1)
+            for _ in range(fast_steps - 1):
+                last = rig.policy.enqueue(task.options(on="fast"), 0, last)
+            rig.policy.enqueue(task.options(on="slow"), -1, last)
+        rig.enqueue(PLAIN.options(on="fast"), [0] * 300)
+    assert max(alive) <= 32
+    assert rig.seconds < 83
+
+
 def test_a_plan_keeps_no_result_alive():
     class Result:
         pass

@@ -2,9 +2,10 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
@@ -24,6 +25,8 @@ _VISITS_PER_SECOND, _MOST_VISITS_PER_TASK = 1000, 32
 _PRICING_VISITS = 32
 # So does each estimate that a graph of very many different calls needs made anew.
 _ESTIMATE_VISITS, _FREE_ESTIMATES = 32, 200
+# A search for work of another kind looks at this many kinds.
+_MOST_FAMILIES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +62,7 @@ class Pending:
         self._model, self._estimator = model, estimator
         self._candidates = tuple(candidates)
         self._ranks: dict[Request, Rank] = {}
+        self._by_family: dict[Hashable, OrderedDict[Request, None]] | None = None  # Made on first need.
         self._nodes: dict[Request, Node] = {}
         self._prices = dict.fromkeys(candidates, 1.0)
         self._credit = self._ranked_count = 0
@@ -82,7 +86,20 @@ class Pending:
         self._credit += min(_VISITS_PER_TASK + visits, _MOST_VISITS_PER_TASK)
         if rank := self._ranks.pop(request, None):
             self._placed_seconds += rank.work_seconds
+            if self._by_family is not None:
+                del self._by_family[request.family][request]
+                if not self._by_family[request.family]:
+                    del self._by_family[request.family]
         return rank
+
+    def firsts_of_each_task(self, count: int) -> Iterator[Request]:
+        """Of the calls that have a rank."""
+        if self._by_family is None:
+            self._by_family = {}
+            for request in self._ranks:
+                self._by_family.setdefault(request.family, OrderedDict())[request] = None
+        for calls in list(islice(self._by_family.values(), _MOST_FAMILIES)):
+            yield from list(islice(calls, count))
 
     def node(self, request: Request) -> Node:
         node = self._nodes.get(request)
@@ -127,6 +144,7 @@ class Pending:
         estimates = {request: self._estimate(request) for request in graph.unplaced()}
         self._credit -= _ESTIMATE_VISITS * max(self._estimator.made - made - _FREE_ESTIMATES, 0)
         self._ranks = ranks = rank(estimates, sum(map(workers, self._candidates)))
+        self._by_family = None
         if count > 1 and len(self._candidates) > 1:
             self._reprice(Counter(estimates.values()))
         for position, request in enumerate(ranks):

@@ -4,14 +4,10 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from dselect.core.graph import Graph
-from dselect.core.selection import Candidate, Request
+from dselect.core.selection import Candidate
+from dselect.policies.planning.chains import worth_starting
 from dselect.policies.planning.pending import Node, Pending
 from dselect.policies.planning.timeline import Timeline
-
-# How far down the ready queue a plan may look, besides the tasks that it places.
-DEEPEST_SEARCH = 256
-# No new chain is opened while this many per worker wait to go on.
-OPEN_CHAINS_PER_WORKER = 8
 
 
 class Window:
@@ -23,7 +19,8 @@ class Window:
         self._graph, self._pending = graph, pending
         self._path_seconds = timeline.path_seconds
         self._seen: list[Node] = []
-        self._unseen = _read(graph, on, timeline.workers)
+        # Left unfinished, a method's generator would keep these tasks and their arguments in a cycle.
+        self._unseen = worth_starting(graph, pending, timeline, on)
 
     def __iter__(self) -> Iterator[Node]:
         """Those that are still ready, in order."""
@@ -52,12 +49,3 @@ class Window:
         if node.rank is None or self._pending.is_urgent(node.rank):
             return due
         return max(due, self._path_seconds - node.rank.tail_seconds)
-
-
-def _read(graph: Graph, on: Collection[Candidate] | None, workers: int) -> Iterator[Request]:
-    """Not a method: left unfinished, it would keep the window's tasks and their arguments in a cycle."""
-    open_chains = 0
-    for request in itertools.islice(graph.ready(on), DEEPEST_SEARCH + 2 * workers):
-        open_chains += bool(request.waited_for)
-        if request.waited_for or open_chains < OPEN_CHAINS_PER_WORKER * workers or not request.dependents:
-            yield request
