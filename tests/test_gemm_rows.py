@@ -155,6 +155,13 @@ def test_bfloat16_is_clipped_in_the_dtype_that_numpy_takes(policy, clip):
     np.testing.assert_allclose(result, prologue(a).astype("f4"), 1e-6)
 
 
+@pytest.mark.parametrize(("before", "after"), [("f2", "f4"), ("i1", "f4"), ("f4", "f2")])
+def test_a_number_as_c_takes_the_dtype_that_the_prologue_gives(policy, before, after):
+    a, b = np.ones((3, 4), before), np.ones((4, 5), "f2")
+    result = matmul(a, b, c=2049, beta=1, prologue=lambda a: a.astype(after), policy=policy)
+    np.testing.assert_array_equal(result, a.astype(after) @ b + 2049, strict=True)
+
+
 def test_a_reduction_fills_out_and_may_read_it(policy):
     a, b, best = sample((40, 9)), sample((9, 50), seed=1), sample(40, seed=2) + 5
     expected = np.maximum((a @ b).max(-1), best)

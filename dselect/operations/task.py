@@ -137,7 +137,13 @@ class Operation(Task, ABC, Generic[CallT]):
     ) -> tuple[tuple[Any, ...], dict[str, Any], tuple[float, ...], Hashable]:
         """The arguments as checked, so that none is converted again and policies see where each one lies."""
         call = self.parse(*args, **kwargs)
-        options = _CheckedOptions({name: getattr(call, name) for name in kwargs})
+        # A Python number stays one, since as an array it would have a say in the result's dtype.
+        options = _CheckedOptions(
+            {
+                name: x if type(x) in (int, float, complex) else getattr(call, name)
+                for name, x in kwargs.items()
+            }
+        )
         options.call = call
         return call[: len(args)], options, self.call_work(call), self.call_key(call)
 

@@ -19,6 +19,7 @@ from dselect.operations.operands import Operand, as_operand
 from dselect.operations.task import SMALL_COST
 
 _OPERAND_TYPES = np.ndarray, Resident
+_NUMBER_TYPES = int, float, complex
 
 
 class GemmCall(NamedTuple):
@@ -39,6 +40,7 @@ class GemmCall(NamedTuple):
     keep: bool
     dtype: np.dtype[Any]  # of the product, before the epilogue, unless the prologue changes a's
     sizes: Sizes
+    number_c: complex | None  # c, if it is a Python number whose dtype the prologue has yet to decide
 
     @property
     def cost(self) -> int:
@@ -65,7 +67,8 @@ class GemmCall(NamedTuple):
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to submit with `gemm`, for this call. Options at their defaults are left out."""
         options = zip(_DEFAULTS.items(), self[3:], strict=False)
-        return self[:3], {name: value for (name, default), value in options if value is not default}
+        given = {name: value for (name, default), value in options if value is not default}
+        return self[:3], given if self.number_c is None else {**given, "c": self.number_c}
 
 
 def parse(
@@ -99,8 +102,13 @@ def parse(
         alpha = _coefficient("alpha", alpha)
         dtype = dtype if _is_one(alpha) else np.result_type(dtype, alpha)
     beta = beta if type(beta) is int else _coefficient("beta", beta)
-    c = None if beta == 0 else _addend(c, beta, dtype, sizes)
-    if c is not None:
+    number_c = None
+    if beta == 0:
+        c = None
+    elif prologue is not None and type(c) in _NUMBER_TYPES:
+        number_c, c, dtype = c, np.asarray(c), np.result_type(dtype, c, beta)
+    else:
+        c = _addend(c, beta, dtype, sizes)
         dtype = np.result_type(dtype, widened(c.dtype), beta)
 
     if prologue is not None:
@@ -127,7 +135,7 @@ def parse(
             check_out_shape(a.shape, b.shape, out.shape)
     return tuple.__new__(GemmCall, (  # in half the time of its own constructor
         a, b, out, alpha, beta, c, prologue, epilogue, out_mask, a_mask, mask_block, config, bool(keep),
-        dtype, sizes,
+        dtype, sizes, number_c,
     ))  # fmt: skip
 
 
@@ -138,7 +146,9 @@ _DEFAULTS = parse.__kwdefaults__ or {}
 def result_dtype(call: GemmCall, a_dtype: np.dtype[Any]) -> np.dtype[Any]:
     """That of the product, for an `a` of another dtype."""
     dtype = np.result_type(product_dtype(a_dtype, call.b.dtype), call.alpha)
-    return dtype if call.c is None else np.result_type(dtype, widened(call.c.dtype), call.beta)
+    if call.c is None:
+        return dtype
+    return np.result_type(dtype, widened(call.c.dtype) if call.number_c is None else call.number_c, call.beta)
 
 
 def _is_one(alpha: Any) -> bool:
@@ -177,9 +187,7 @@ def _coefficient(name: str, value: Any) -> complex:
 def _addend(c: Any, beta: complex, dtype: np.dtype[Any], sizes: Sizes) -> Operand:
     if c is None:
         raise ValueError(f"beta={beta} needs an array to scale; pass c=..., or leave beta at 0")
-    addend = (
-        np.asarray(c, np.result_type(dtype, c)) if type(c) in (int, float, complex) else as_operand("c", c)
-    )
+    addend = np.asarray(c, np.result_type(dtype, c)) if type(c) in _NUMBER_TYPES else as_operand("c", c)
     if addend.shape != sizes.shape and not broadcasts_to(addend.shape, sizes.shape):
         raise ValueError(
             f"c has shape {addend.shape}, which does not broadcast to the product's {sizes.shape}"

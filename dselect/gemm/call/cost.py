@@ -59,7 +59,7 @@ def key(call: GemmCall) -> Hashable:
 
 def class_of(call: GemmCall) -> tuple[Any, ...]:
     """With sizes to within a factor of two, so that a program whose shapes vary still learns."""
-    a, b, _, _, _, _, prologue, epilogue, out_mask, a_mask, block, config, keep, dtype, sizes = call
+    a, b, _, _, _, _, prologue, epilogue, out_mask, a_mask, block, config, keep, dtype, sizes, _ = call
     return (
         sizes.scale, dtype, a.dtype, b.dtype, type(b), config is None, keep,
         None if prologue is None else (getattr(prologue, "__code__", None) or function_key(prologue)),

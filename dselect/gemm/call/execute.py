@@ -41,7 +41,8 @@ def resolve_prologue(call: GemmCall) -> GemmCall:
         note(f"the prologue ran beforehand, not fused, because {reason}")
         return apply_prologue(call, prologue)
     note("the prologue was fused")
-    return call._replace(prologue=fused, dtype=dtype)
+    c = call.c if call.number_c is None else np.asarray(call.number_c, dtype)
+    return call._replace(prologue=fused, dtype=dtype, c=c, number_c=None)
 
 
 def apply_prologue(call: GemmCall, prologue: Function) -> GemmCall:
