@@ -152,6 +152,19 @@ def test_a_kept_result_lends_its_buffer_only_if_the_program_never_saw_it(cl_devi
     np.testing.assert_allclose(result, a @ a, atol=1e-3)
 
 
+def test_packed_parts_are_not_confused_once_an_adopted_view_has_come_back_dense(cl_device, monkeypatch):
+    queue = cl.CommandQueue(context := cl.Context([cl_device]))
+    space, matrices = space_of(queue), np.arange(3, dtype="f4").reshape(3, 1, 1, 1) * np.eye(64, dtype="f4")
+    monkeypatch.setattr(space, "shares_host_memory", False)
+    monkeypatch.setattr(space, "capacity_bytes", 4 * matrices.nbytes)
+    a, b = np.ones((3, 64, 64), "f4"), resident(pyopencl.array.to_device(queue, matrices)[1:])
+    for _ in range(2):
+        assert np.array_equal(gemm.run(queue, a, b, config=SMALL), a @ matrices[1:])
+        b.get()
+        resident(np.zeros(3 * matrices.size, "f4")).on(queue)
+        assert b.on(queue).context == context
+
+
 @pytest.mark.parametrize("rows", [8, 2000], ids=["small", "large"])
 def test_an_upload_waits_for_what_the_caller_has_enqueued(queue, rows):
     product = random_product(rows, 20, 30)

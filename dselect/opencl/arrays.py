@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,9 +22,12 @@ def without_gaps(array: Array) -> Array:
     return np.broadcast_to(distinct.copy(order="K"), array.shape)
 
 
-def geometry(view: Array | DeviceView) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """What tells one view of an array from another: where it starts, its shape and its strides."""
-    return view.offset if isinstance(view, DeviceView) else view.ctypes.data, view.shape, view.strides
+def geometry(view: Array | DeviceView) -> Hashable:
+    """What tells one view of a resident from another: where it starts, its shape and its strides."""
+    if not isinstance(view, DeviceView):
+        return view.ctypes.data, view.shape, view.strides
+    whole: Any = view.owner  # A copy that was evicted may come back in another layout.
+    return view.offset, view.shape, view.strides, whole.offset, whole.strides
 
 
 def element_strides(array: Array | DeviceView) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,10 @@ def run(operation: Operation[CallT], call: CallT, policy: PolicyBase | None) -> 
             return operation.run_through(policy, call)
 
     for operand in call.operands:
-        if not isinstance(operand, np.ndarray) and operand.host is None and hasattr(operand.home, "resource"):
-            return _run_on(cast(Any, operand.home).resource, operation, call)
+        if not isinstance(operand, np.ndarray) and operand.host is None:
+            home: Any = operand.home  # Another thread's download may end it at any moment.
+            if hasattr(home, "resource"):
+                return _run_on(home.resource, operation, call)
     if policy is None and local.scope is None:
         return default.run(operation, call)
     prospect = operation.prospect(call)

@@ -49,8 +49,9 @@ class Packing:
 
     def copy(self, queue: cl.CommandQueue, view: Array, resident: Resident) -> cl.Buffer:
         """The packed copy of a view of `resident`, which is made if it is missing."""
-        # A view of all of it can start in only one place, and an array's address is slow to ask for.
-        key = self._key if resident.size == self._elements else (self._key, geometry(view))
+        # A view of all of the host's copy can start in only one place, and its address is slow to ask for.
+        is_whole = resident.size == self._elements and isinstance(view, np.ndarray)
+        key = self._key if is_whole else (self._key, geometry(view))
         return resident.form(space_of(queue), key, partial(self._pack, queue, view))
 
     def _pack(self, queue: cl.CommandQueue, view: Array) -> tuple[cl.Buffer, int]:
