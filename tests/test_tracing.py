@@ -124,6 +124,18 @@ def test_leaving_the_block_waits_for_tasks_that_have_no_place_yet(tmp_path):
     assert [each["name"] for each in slices(trace, tmp_path)] == ["later"]
 
 
+def test_leaving_the_block_does_not_wait_for_a_callback_alone(pool):
+    gate, has_left, seen = threading.Event(), threading.Event(), []
+    with ds.RoundRobinPolicy([pool]) as policy:
+        with ds.Trace(policy):
+            submission = policy.submit(ds.Task("gate", cpu=gate.wait))
+            submission.add_done_callback(lambda _: seen.append(has_left.wait(10)))
+            gate.set()
+            submission.wait()
+        has_left.set()
+    assert seen == [True]
+
+
 def test_failures_retries_and_cancellations_show_and_keep_no_argument_alive(tmp_path):
     def fail(argument):
         raise KeyError

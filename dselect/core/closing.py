@@ -45,6 +45,9 @@ class SubmissionGroup:
                         return False
         return True
 
+    def _has_unfinished_tasks(self) -> bool:
+        return not all(each.done() for each in self._scheduler.open.copy())
+
 
 class Closer:
     """Closes one policy. `close_policy` is its own `close`, which a subclass may extend."""

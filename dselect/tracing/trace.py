@@ -92,13 +92,17 @@ class Trace:
         try:
             if kind is None:  # What was submitted in the block belongs in its trace.
                 for follower in self._followers:
-                    candidates = follower.policy.candidates
-                    busy = [each for each in candidates if each.in_flight]
-                    # Waiting would not move a simulation's clock.
-                    if any(map(keeps_real_time, busy or candidates)):
-                        follower.policy.submission_group().wait()
+                    _wait_for_tasks(follower.policy)
         finally:
             self.close()
+
+
+def _wait_for_tasks(policy: PolicyBase) -> None:
+    busy = [each for each in policy.candidates if each.in_flight]
+    if any(map(keeps_real_time, busy or policy.candidates)):  # Waiting would not move a simulation's clock.
+        group = policy.submission_group()
+        if group._has_unfinished_tasks():
+            group.wait()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
