@@ -121,8 +121,8 @@ class _FunctionTask(Task):
         if not name.startswith("<"):
             raise AttributeError(f"a Task has no attribute {name!r}")
         if name not in self._functions:
-            import_module(name[1:].partition(":")[0].replace("/", "."))
-        # An error in unpickling would break the whole pool.
+            with suppress(Exception):  # An error in unpickling would break the whole pool.
+                import_module(name[1:].partition(":")[0].replace("/", "."))
         return self._functions.get(name) or partial(_fail_as_unregistered, self.name)
 
     def _list(self, role: str, function: Callable[..., Any]) -> None:

@@ -43,7 +43,8 @@ class PolicyExecutor(Executor):
             for submission in still_alive(reversed(pending)):
                 submission.cancel()
         if wait:
+            is_callback = local.parent is not None and local.parent.done()
             for submission in still_alive(pending):
                 submission.wait()
-                if local.parent is None:  # Callbacks must not wait for themselves, or for each other.
+                if not is_callback:  # They must not wait for themselves, or for each other.
                     submission._wait_for_callbacks(None)
