@@ -227,10 +227,14 @@ def test_a_chain_goes_from_worker_to_worker_and_only_its_end_comes_back(client, 
         for name in [*cpus] * 2:
             x, total, worker = policy.submit_and_wait(step.options(on=name), x)
             workers.append(worker)
+    copies = [x.on(resource).future for resource in cpus.values()]
+    client.amm.run_once()  # It drops replicas, so each worker's copy must be the only one under its key.
+    holders = client.who_has(copies)
+    assert [list(holders[copy.key]) for copy in copies] == [[each.address] for each in cpus.values()]
     assert (workers, downloads) == ([0, 1, 0, 1], [])
     assert (set(x.get()), total.get(), downloads) == ({4}, [3000], [1, 1])
 
-    del x, total
+    del x, total, copies
     eventually(lambda: sum(client.run(values_on).values()) == 0)
 
 

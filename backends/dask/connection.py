@@ -84,10 +84,18 @@ class Connection:
         with self._faults(lifetime):
             return self._wait(lifetime, lambda: self.client.scatter([pickled], workers=there, hash=False))[0]
 
-    def replicate(self, future: distributed.Future) -> None:
-        """Have the worker copy it straight from one that has it."""
+    def fetch(self, future: distributed.Future) -> distributed.Future:
+        """Have the worker make a copy of its own. This is no task, which would wait for a free thread."""
         lifetime = self._current_lifetime()
-        self._wait(lifetime, lambda: self.client.replicate([future], workers=[lifetime.worker.address]))
+        there = [lifetime.worker.address]
+        [key] = self._wait(
+            lifetime, lambda: self.client.run(dask_worker.fetch, future.key, self.client.id, workers=there)
+        ).values()
+        return self.claim(key)
+
+    def claim(self, key: str) -> distributed.Future:
+        """The worker has told the scheduler that our client wants this key."""
+        return distributed.Future(key, self.client, state="memory")
 
     def result_of(self, future: distributed.Future) -> Any:
         return self._wait(self._current_lifetime(), future.result)

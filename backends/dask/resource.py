@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import distributed
-
 from dselect.backends.dask.pickling import Pickled, pack
 from dselect.backends.dask.space import RemoteArray, WorkerSpace
 from dselect.backends.dask.worker import DeviceInfo, RemoteCall
@@ -92,8 +90,7 @@ class DaskResource:
             ) from error
 
     def _claim(self, key: str, shape: tuple[int, ...], dtype: Any) -> RemoteArray:
-        """The worker has told the scheduler that our client wants this key."""
-        return RemoteArray(self.space, distributed.Future(key, self.client, state="memory"), shape, dtype)
+        return RemoteArray(self.space, self.space.connection.claim(key), shape, dtype)
 
 
 def travels_apart(value: Any) -> bool:

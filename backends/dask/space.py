@@ -54,8 +54,7 @@ class WorkerSpace(MemorySpace):
         return isinstance(source, WorkerSpace) and source.connection.client is self.connection.client
 
     def fetch(self, source: MemorySpace, value: RemoteArray) -> RemoteArray:
-        self.connection.replicate(value.future)
-        return replace(value, space=self)
+        return replace(value, space=self, future=self.connection.fetch(value.future))
 
     def __str__(self) -> str:
         return f"Dask worker {self.connection.worker.name}"

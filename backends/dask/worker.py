@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import distributed
 import numpy as np
+from distributed.utils_comm import gather_from_workers
 
 from dselect.backends.dask.pickling import KeptResult, Pickled, pack
 from dselect.backends.discovery import HOST_NAME, discover
@@ -126,12 +127,23 @@ def serve(destination: Destination, packed_call: Pickled, *residents: Pickled) -
         if "read-only" in " ".join(text for text in error.args if isinstance(text, str)):
             error.add_note("A Dask worker has only a copy of an array argument: return the result instead.")
         return PackedError(error, is_fault=device.backend.is_fault(error)), waited_seconds, []
-    by_key = {f"dselect-kept-{uuid.uuid4().hex}": result for result in kept}
+    keys = []
     if kept:
-        asyncio.run_coroutine_threadsafe(
-            _keep(worker, by_key, destination), worker.loop.asyncio_loop
-        ).result()
-    return pickled, waited_seconds, [(key, result.shape, result.dtype) for key, result in by_key.items()]
+        keeping = _keep(worker, [KeptResult(result) for result in kept], destination.client_id)
+        keys = asyncio.run_coroutine_threadsafe(keeping, worker.loop.asyncio_loop).result()
+    return pickled, waited_seconds, [(key, r.shape, r.dtype) for key, r in zip(keys, kept, strict=True)]
+
+
+async def fetch(key: str, client_id: str, dask_worker: distributed.Worker) -> str:
+    """Copy a value straight from a worker that has it, and return the copy's key.
+
+    Under the same key it would be a replica, and Dask's memory manager drops all but one of those.
+    """
+    who_has = await dask_worker.scheduler.who_has(keys=[key])
+    found, *_ = await gather_from_workers(who_has, dask_worker.rpc, who=dask_worker.address)
+    if key not in found:
+        raise DeviceError(f"no Dask worker could send {key}")
+    return (await _keep(dask_worker, [found[key]], client_id))[0]
 
 
 def _pack_result(ran: Ran) -> tuple[Pickled, list[Resident]]:
@@ -145,18 +157,20 @@ def _pack_result(ran: Ran) -> tuple[Pickled, list[Resident]]:
         raise TypeError(f"{message}: return NumPy arrays or plain data") from None
 
 
-async def _keep(worker: distributed.Worker, results: dict[str, Resident], destination: Destination) -> None:
-    """What `scatter` does inside a task, but on behalf of the caller's client.
+async def _keep(worker: distributed.Worker, values: list[Pickled], client_id: str) -> list[str]:
+    """What `scatter` does inside a task, but on behalf of the caller's client. It returns their keys.
 
     As a task's own result, each would need another task to set it apart, which would wait for a free thread,
     and the scheduler would remember its whole ancestry.
     """
-    worker.update_data({key: KeptResult(result) for key, result in results.items()})
+    by_key = {f"dselect-kept-{uuid.uuid4().hex}": value for value in values}
+    worker.update_data(by_key)
     await worker.scheduler.update_data(
-        who_has={key: [worker.address] for key in results},
-        nbytes={key: result.nbytes for key, result in results.items()},
-        client=destination.client_id,
+        who_has={key: [worker.address] for key in by_key},
+        nbytes={key: value.nbytes for key, value in by_key.items()},
+        client=client_id,
     )
+    return list(by_key)
 
 
 def _make_read_only(values: Iterable[Any], depth: int = 1) -> None:
