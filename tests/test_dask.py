@@ -399,6 +399,25 @@ def test_after_a_restart_the_next_task_runs_and_a_lost_result_says_so(client, cp
         kept.get()
 
 
+def test_a_result_outlives_a_worker_that_retires(client, cpus, monkeypatch):
+    async def start_worker():  # In this process, which takes far less time than a new one.
+        where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        return await distributed.Worker(client.scheduler.address, name="guest", memory_limit=0, **where)
+
+    worker = client.sync(start_worker)
+    try:
+        guest = dask_backend.resources(client)["dask:guest/cpu"]
+        read, passed_on = task(lambda x: (x + 1, x + 2), staged=True).run(guest, np.zeros(2))
+        client.retire_workers([worker.address], close_workers=False)
+    finally:
+        client.sync(worker.close)
+    # So that the worker is found missing both before the download and during it.
+    monkeypatch.setattr("dselect.backends.dask.connection.POLL_SECONDS", 0)
+    assert list(read.get()) == [1, 1]
+    assert [task(np.sum, staged=True).run(resource, passed_on) for resource in cpus.values()] == [4, 4]
+    assert passed_on.host is None
+
+
 def test_a_call_for_an_earlier_worker_at_the_same_address_is_not_run(client):
     from dselect.backends.dask import worker as dask_worker
     from dselect.backends.dask.pickling import pack

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import distributed
@@ -100,6 +100,11 @@ class Connection:
     def result_of(self, future: distributed.Future) -> Any:
         return self._wait(self._current_lifetime(), future.result)
 
+    def read(self, future: distributed.Future) -> Any:
+        """Data from whichever worker has it now, since one that retires hands its data on."""
+        # A copy of the lifetime, as the outcome says nothing of this worker.
+        return self._wait(replace(self._lifetime), future.result, lambda: future.status == "finished")
+
     def _drop_soon(self, futures: list[distributed.Future]) -> None:
         loop = self.client.loop.asyncio_loop
 
@@ -120,7 +125,12 @@ class Connection:
         except Exception as error:
             raise self._lose(lifetime, f"failed ({type(error).__name__}: {error})") from error
 
-    def _wait(self, lifetime: _Lifetime, start: Callable[[], Awaitable[Any]]) -> Any:
+    def _wait(
+        self,
+        lifetime: _Lifetime,
+        start: Callable[[], Awaitable[Any]],
+        outlives_worker: Callable[[], bool] = lambda: False,
+    ) -> Any:
         """Make a blocking call of Dask's on its event loop, where it can be given up."""
 
         async def call() -> Any:
@@ -130,7 +140,7 @@ class Connection:
         pending = asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)
         try:
             while not (pending.cancelled() or concurrent.futures.wait([pending], POLL_SECONDS).done):
-                if self._has_left(lifetime):
+                if self._has_left(lifetime) and not outlives_worker():
                     raise self._lose(lifetime, "has left the cluster")
             lifetime.heard_from_at = time.monotonic()
             return pending.result()

@@ -47,7 +47,7 @@ class WorkerSpace(MemorySpace):
         return RemoteArray(self, self.connection.scatter(pickled), array.shape, array.dtype)
 
     def download(self, value: RemoteArray) -> Array:
-        resident: Resident = self.connection.result_of(value.future).open()
+        resident: Resident = self.connection.read(value.future).open()
         return resident.get()
 
     def can_fetch(self, source: MemorySpace) -> bool:
