@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -250,6 +251,26 @@ def test_a_kept_product_stays_on_the_workers_device_until_a_task_elsewhere_needs
     assert found.result() == ("pyopencl.array", True)
     assert square.result().host is None
     np.testing.assert_allclose(cube.result(), a @ a @ a, rtol=1e-5)
+
+
+def test_a_workers_opencl_device_is_passed_over_for_staged_arrays_that_it_cannot_hold(
+    remote_queue, cpus, monkeypatch
+):
+    monkeypatch.setattr(remote_queue.device, "max_mem_alloc_size", 80)
+    monkeypatch.setattr(remote_queue, "info", replace(remote_queue.info, capacity_bytes=100))
+    where = ds.Task("where", cpu=lambda x, y=0: "cpu", opencl=lambda queue, x, y=0: "opencl", staged=True)
+    largest = np.zeros(10)
+    with ds.DynamicLoadPolicy({"opencl": remote_queue, **cpus}) as policy:
+        assert policy.submit_and_wait(where.options(on="opencl"), largest, largest) == "opencl"
+        for x, y, reason in [
+            (np.zeros(1, np.dtype("f4").newbyteorder()), 0, "cannot hold an array of [<>]f4"),
+            (0, np.zeros(1, object), "cannot hold an array of object"),
+            (resident(np.zeros(11)), 0, "has buffers of at most 80 bytes, and an array takes 88"),
+            (largest, np.zeros(3), "has room for 100 bytes, and the arguments take 104"),
+        ]:
+            assert policy.submit_and_wait(where, x, y=y) == "cpu"
+            with pytest.raises(ds.NoResourceError, match=f"'opencl' {reason}"):
+                policy.submit(where.options(on="opencl"), x, y=y)
 
 
 def test_enqueued_tasks_wait_for_their_inputs_and_share_their_failures(cpus):

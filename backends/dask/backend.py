@@ -14,6 +14,7 @@ from dselect.backends.dask.resource import (
     TimedFuture,
     inline_bytes,
     name_of,
+    staging_refusal,
     travels_apart,
 )
 from dselect.backends.dask.space import RemoteArray, WorkerSpace
@@ -67,7 +68,8 @@ class DaskBackend(BackendBase):
     def call_refusal(
         self, resource: DaskResource, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
-        return self._portability.refusal(task, resource.kind, args, kwargs)
+        reason = self._portability.refusal(task, resource.kind, args, kwargs)
+        return reason or (staging_refusal(resource.info, args, kwargs) if task.staged else None)
 
     def submit(self, resource: DaskResource, job: Job) -> None:
         if not job.is_launcher:

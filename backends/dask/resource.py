@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from dselect.backends.dask.pickling import Pickled, pack
 from dselect.backends.dask.space import RemoteArray, WorkerSpace
 from dselect.backends.dask.worker import DeviceInfo, RemoteCall
@@ -12,6 +14,7 @@ from dselect.backends.remote import Ran
 from dselect.backends.remote_errors import PackedError
 from dselect.backends.threads import WaitingThreads
 from dselect.data import Resident
+from dselect.data.adoption import space_holding
 
 # One call runs while the next travels, so that a worker does not stand idle for each round trip.
 CALLS_PER_THREAD = 2
@@ -99,6 +102,34 @@ def travels_apart(value: Any) -> bool:
 
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
+
+
+def staging_refusal(device: DeviceInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """What the worker would say of a staged task's arrays, once it was too late to choose another resource.
+
+    The `WorkerSpace` cannot say it, as the worker's CPU shares that. `OpenCLSpace` needs PyOpenCL here.
+    """
+    if device.properties is None:
+        return None
+    total = 0
+    for value in {id(value): value for value in (*args, *kwargs.values())}.values():
+        if isinstance(value, Resident | np.ndarray):
+            dtype = value.dtype
+        elif (space := space_holding(value)) is not None:
+            dtype = space.numpy_dtype(value)
+        else:
+            continue
+        if dtype.hasobject or not dtype.isnative:
+            return f"cannot hold an array of {dtype} (convert it to numbers in this machine's byte order)"
+        if value.nbytes > (limit := device.properties.max_mem_alloc_size):
+            return f"has buffers of at most {limit} bytes, and an array takes {value.nbytes} (split it)"
+        total += value.nbytes
+    if device.capacity_bytes is not None and total > device.capacity_bytes:
+        return (
+            f"has room for {device.capacity_bytes} bytes, and the arguments take {total} "
+            "(split the work into smaller tasks)"
+        )
+    return None
 
 
 def inline_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

@@ -56,6 +56,8 @@ class DeviceInfo:
     concurrency: int
     uses_host_processor: bool
     properties: SimpleNamespace | None
+    capacity_bytes: int | None = None
+    """The most that a staged task's arrays may take. None for a device that works in the worker's memory."""
 
 
 class RemoteCall(NamedTuple):
@@ -207,6 +209,7 @@ class _Device:
                 name, "cpu", f"{processor_name()}, Dask worker of {threads}", threads, True, None
             )
         queue = self.resource
+        space = self.backend.memory_space(queue)
         return DeviceInfo(
             name,
             "opencl",
@@ -214,6 +217,7 @@ class _Device:
             1,
             self.backend.silicon(queue) == HOST_PROCESSOR,
             SimpleNamespace(**{each: getattr(queue.device, each, None) for each in _DEVICE_PROPERTIES}),
+            None if space.shares_host_memory else space.capacity_bytes,
         )
 
 
