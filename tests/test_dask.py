@@ -298,6 +298,16 @@ def test_task_run_works_on_a_dask_resource_and_inside_a_worker(cpus, one_cpu):
     assert one_cpu.submit_and_wait(task(lambda: inner.run(ds.current_resource()))) == 0
 
 
+def test_a_staged_task_that_is_run_with_no_arrays_leaves_its_result_on_the_worker(remote_queue, cpus):
+    def on_device(queue, size):
+        return import_module("pyopencl.array").to_device(queue, np.ones(size))
+
+    ones = ds.Task("ones", cpu=np.ones, opencl=on_device, staged=True)
+    for resource in (cpus["dask:0/cpu"], remote_queue):
+        kept = ones.run(resource, 2)
+        assert (kept.host, list(kept.get())) == (None, [1, 1])
+
+
 def test_a_task_that_has_not_left_can_be_cancelled(one_cpu, tmp_path):
     gate = tmp_path / "gate"
     waiting = [one_cpu.submit(task(lambda: eventually(gate.exists))) for _ in range(2)]

@@ -17,7 +17,7 @@ from dselect.backends.dask.resource import (
     staging_refusal,
     travels_apart,
 )
-from dselect.backends.dask.space import RemoteArray, WorkerSpace
+from dselect.backends.dask.space import WorkerSpace
 from dselect.backends.dask.worker import RemoteCall
 from dselect.backends.executor import end_with, finish_launch
 from dselect.backends.remote import Portability, finish_with
@@ -86,11 +86,20 @@ class DaskBackend(BackendBase):
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        is_staged = any(isinstance(value, RemoteArray) for value in (*args, *kwargs.values()))
-        ran = resource.run(RemoteCall(name_of(implementation), implementation, args, kwargs, is_staged))
-        for line in ran.notes:
-            context.note(line)
-        return ran.result
+        return _run_now(resource, RemoteCall(name_of(implementation), implementation, args, kwargs))
+
+    def _call_staged(
+        self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        call = RemoteCall(name_of(implementation), implementation, args, kwargs, is_staged=True)
+        return _run_now(resource, call)
+
+
+def _run_now(resource: DaskResource, call: RemoteCall) -> Any:
+    ran = resource.run(call)
+    for line in ran.notes:
+        context.note(line)
+    return ran.result
 
 
 def _run_task(resource: DaskResource, job: Job) -> None:

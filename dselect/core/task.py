@@ -236,9 +236,7 @@ class Task(Generic[P, R]):
             raise NoResourceError(f"{target!r} cannot run task {self.name!r}: it {reason}")
         try:
             arrays.bring_now(memory, target)
-            return arrays.keep(
-                backend.call_implementation(target, function, arrays.args, arrays.kwargs), name
-            )
+            return arrays.keep(backend._call_staged(target, function, arrays.args, arrays.kwargs), name)
         finally:
             arrays.release()
 
