@@ -374,3 +374,12 @@ def test_trials_of_a_key_that_bring_no_timing_stop():
             places.append(rig.run(PLAIN, "y"))
             rig.run(PLAIN.options(on="b"), "x")
     assert places.count("b") <= 5
+
+
+@pytest.mark.parametrize("small", [10, 30])
+def test_an_amount_of_work_that_stays_the_same_does_not_hide_the_fastest(policy_class, small):
+    task = simulated_task(work=lambda size: (size, 3))
+    rates = {"slow": 0.01, "fast": 0.001, "middling": 0.002}
+    with Rig(policy_class, devices(**{name: rate.__mul__ for name, rate in rates.items()})) as rig:
+        places = [rig.run(task, size) for size in [100, small] * 12]
+    assert places[-8:] == ["fast"] * 8

@@ -86,20 +86,25 @@ class Curve:
         line = self._line or self._refit()
         around = self._neighbourhoods.get(cell) or self._survey(work, cell, line)
         seconds = line(work) * around.correction
+        if around.is_within_reach and (anchor := self._anchors.get(cell)):
+            return seconds, seconds * anchor.series.doubt, True
+
+        nearest = around.nearest
+        measured, least = nearest.series.seconds, seconds
+        if len(self._anchors) == 1 < len(work):
+            # One size cannot tell which amount the time follows, so it may be the one that falls most.
+            least = measured * min(map(truediv, work, nearest.work))
         if around.is_within_reach:
-            anchor = self._anchors.get(cell)
-            return seconds, seconds * anchor.series.doubt if anchor else seconds, True
+            return seconds, least, True
 
         # Far from any measurement, time lies between staying level and growing in proportion.
-        nearest = around.nearest
-        measured = nearest.series.seconds
         growth = max(map(truediv, work, nearest.work))
         overhead_share = line.overhead_seconds / line(nearest.work)
         if growth <= 1:
-            least = seconds if overhead_share >= _MEANINGFUL_SHARE else min(seconds, measured * growth)
+            least = least if overhead_share >= _MEANINGFUL_SHARE else min(least, measured * growth)
             return seconds, least, False
         if len(self._anchors) == 1:
-            return measured * growth, measured, False
+            return measured * growth, min(least, measured), False
         if around.exponent > _CLEARLY_SUPERLINEAR:
             return measured * growth**around.exponent, seconds, False
         if len(work) == 1 and 1 - overhead_share >= _MEANINGFUL_SHARE:
