@@ -98,3 +98,39 @@ def test_a_second_look_across_a_slow_link_ends(policy_class, transfer_seconds):
     far = gpu("gpu", 0.002, transfer_seconds=transfer_seconds)
     with Rig(policy_class, [SimulatedDevice("cpu", 0.02), far]) as rig:
         assert rig.repeat(60, STEP, array_of(10)).count("gpu") <= 4
+
+
+def chains(rig, count, megabytes):
+    """Where the last steps ran, of chains that come one at a time."""
+    places = []
+    for _ in range(count):
+        value = array_of(megabytes)
+        for _ in range(5):
+            value = rig.policy.enqueue(STEP, value)
+        rig.simulator.drain()
+        places.append(value.resource_name)
+    return places
+
+
+@pytest.mark.parametrize(("resample_seconds", "megabytes", "count"), [(0.5, 100, 10), (None, 12, 130)])
+def test_chains_return_to_a_link_that_has_recovered(resample_seconds, megabytes, count):
+    with Rig(ds.EarliestFinishPolicy, cpu_and_gpu(), resample_seconds=resample_seconds) as rig:
+        rig.repeat(6, STEP, array_of(megabytes))
+        rig.devices["gpu"].memory.bytes_per_second *= 1000
+        assert chains(rig, count, megabytes)[-4:].count("gpu") >= 3
+
+
+def test_one_quick_move_shows_that_a_link_has_recovered(policy_class):
+    with Rig(policy_class, cpu_and_gpu()) as rig:
+        rig.repeat(6, STEP.options(on="gpu"), array_of(100))
+        rig.repeat(2, STEP.options(on="cpu"), array_of(100))
+        rig.devices["gpu"].memory.bytes_per_second *= 1000
+        rig.run(STEP.options(on="gpu"), array_of(100))
+        assert rig.run(STEP, array_of(100)) == "gpu"
+
+
+def test_one_twins_slow_link_does_not_condemn_the_others(policy_class):
+    bad, good = (gpu(name, 0.002, identity="gpu") for name in ("bad", "good"))
+    good.memory.bytes_per_second *= 1000
+    with Rig(policy_class, [SimulatedDevice("cpu", 0.02), bad, good]) as rig:
+        assert chains(rig, 5, 100)[-1] == "good"

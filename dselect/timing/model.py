@@ -87,13 +87,13 @@ class Model:
         family, case = decision.family, decision.case
         usual_size = family.sizes.usual if case.size is None else None
         by_twins: dict[Twins, float] = {}
-        by_memory: dict[Memory | None, float] = {}
+        by_memory: dict[Memory | None, tuple[float, float]] = {}
         forecasts = []
         for candidate in candidates:
             profiles = family.profiles[candidate.index]
             if candidate.memory not in by_memory:
                 by_memory[candidate.memory] = self._move_seconds(request, candidate)
-            moving = by_memory[candidate.memory]
+            moving, doubted = by_memory[candidate.memory] if with_moves else (0.0, 0.0)
             for variant in request.variants(candidate) or _NO_VARIANT:
                 profile = profiles.get(variant) or family.add_profile(candidate, variant)
                 basis, seconds, least = profile.predict(case, usual_size)
@@ -103,12 +103,11 @@ class Model:
                     if seconds == math.inf or seconds <= _TWINS_DIFFER * by_twins[twins]:
                         least = min(seconds, by_twins[twins] / _TWINS_DIFFER)
                         basis, seconds = Basis.TWIN, by_twins[twins]
-                transfer = moving if with_moves else 0.0
+                transfer = moving
                 if profile.transfers and request.is_ready:
                     transfer += profile.transfers.predict(request.backend_bytes(candidate))
-                forecasts.append(
-                    Forecast(candidate, profile, basis, seconds + transfer, least + transfer, transfer)
-                )
+                least += transfer - doubted
+                forecasts.append(Forecast(candidate, profile, basis, seconds + transfer, least, transfer))
         if family.failures:
             _rule_out_failing(forecasts, family, case)
         return forecasts
@@ -164,11 +163,13 @@ class Model:
         if (route := self.links.record(move)) and self._persistence:
             self._persistence.note_move(self.links, route, move.nbytes)
 
-    def _move_seconds(self, request: Request, candidate: Candidate) -> float:
-        seconds = 0.0
+    def _move_seconds(self, request: Request, candidate: Candidate) -> tuple[float, float]:
+        """The time of the moves, and the part of it that a trial might disprove."""
+        seconds = doubted = 0.0
         for move in request.moves(candidate):
-            seconds += self.links.seconds(move.source, move.target, move.nbytes)
-        return seconds
+            seconds += (hop := self.links.seconds(move.source, move.target, move.nbytes))
+            doubted += hop if self.links.is_in_doubt(move.source, move.target) else 0.0
+        return seconds, doubted
 
     def _family(self, request: Request, axes: tuple[bool, ...] | None) -> Family:
         identity = request.family, axes

@@ -1,15 +1,19 @@
 """How long it takes to get a call's data to a resource."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 
 from dselect.core.selection import Candidate
 from dselect.core.staging import Memory, MoveReport
 from dselect.timing.curve import Anchor, Curve, cell_of
 from dselect.timing.fit import Amounts
-from dselect.timing.series import is_plausible
+from dselect.timing.series import Series, is_plausible
 
 HOST = "the host"
+
+# A move that takes under this share of the usual time is more than noise, even if it is half the size.
+_RECOVERY = 0.125
 
 # A source and a target, each by the identity of a resource that has that memory.
 Route = tuple[str, str]
@@ -43,6 +47,12 @@ class TransferCurve:
         self._has_latency |= nbytes <= 0
         self._curve.add(work, cell_of(work), seconds, runs=runs)
 
+    def believe_recovery(self, nbytes: int, seconds: float) -> None:
+        """Spikes only add time, and looks at a slow link are rare, so one far quicker move is enough."""
+        anchor = self.anchor_for(nbytes)
+        if anchor and seconds < _RECOVERY * anchor.series.seconds:
+            self._curve.set_anchor(_as_work(nbytes), Series(seconds, runs=anchor.series.runs))
+
     def anchor_for(self, nbytes: int) -> Anchor | None:
         return self._curve.anchor_in(cell_of(_as_work(nbytes)))
 
@@ -56,6 +66,7 @@ class Links:
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         self.by_route: dict[Route, TransferCurve] = {}
         self._by_ends: dict[tuple[Memory | None, Memory | None], TransferCurve] = {}
+        self._timed_links: Counter[Route] = Counter()
         self._identities = {each.memory: each.identity for each in reversed(candidates)} | {None: HOST}
 
     def seconds(self, source: Memory | None, target: Memory | None, nbytes: int) -> float:
@@ -64,6 +75,10 @@ class Links:
             route = self._route(source, target)
             curve = self.by_route.get(route) or self.by_route.get((route[1], route[0]))
         return curve.predict(nbytes) if curve else 0.0
+
+    def is_in_doubt(self, source: Memory | None, target: Memory | None) -> bool:
+        """Whether just one twin speaks for it, which may be the one in a bad slot."""
+        return (source, target) not in self._by_ends and self._timed_links[self._route(source, target)] == 1
 
     def record(self, move: MoveReport) -> Route | None:
         """Learn from a move. Returns the route whose timings changed, if any did."""
@@ -75,7 +90,9 @@ class Links:
         ends = move.source, move.target
         if ends not in self._by_ends:
             self._by_ends[ends] = copy.deepcopy(shared)
+            self._timed_links[route] += 1
         for curve in shared, self._by_ends[ends]:
+            curve.believe_recovery(move.nbytes, seconds)
             curve.record(move.nbytes, seconds)
         return route
 

@@ -31,11 +31,15 @@ class Trials:
         work_seconds: float,
     ) -> Forecast:
         """`best`, or one of `rivals`. `work_seconds` is how long all pending tasks will take."""
-        self._saved_seconds += TRIAL_BUDGET * estimate.machine_seconds
+        # A task that runs alone takes all of the machine's time, and its moves may keep it off the fastest.
+        is_whole = decision.is_alone and best.is_timed
+        self._saved_seconds += TRIAL_BUDGET * (best.seconds if is_whole else estimate.machine_seconds)
 
         def can_afford(rival: Forecast, best: Forecast) -> bool:
             if rival.keeps_failing:  # Another failure would take its dependents with it.
                 return not request.dependents
+            if rival.profile in decision.case.rechecks.owed | decision.family.rechecks.owed:
+                return True  # By `resample_seconds`, or to finish a look that has been paid for.
             budget = self._saved_seconds + TRIAL_BUDGET * work_seconds
             if rival.candidate is best.candidate:
                 budget = max(budget, VARIANT_BUDGET * (decision.family.spent_seconds + work_seconds))
@@ -60,12 +64,11 @@ class Trials:
 
 
 def _regret(rival: Forecast, best: Forecast, estimate: Estimate) -> float:
+    transfer_seconds = min(rival.transfer_seconds, rival.least_seconds)  # Less, over a link in doubt.
     if rival.is_timed:
-        return rival.seconds - best.seconds
+        return rival.run_seconds + transfer_seconds - best.seconds
     seconds = estimate.seconds.get(rival.candidate, math.inf)
-    seconds = (
-        seconds * (1.0 if rival.candidate in estimate.blind else estimate.doubt) + rival.transfer_seconds
-    )
+    seconds = seconds * (1.0 if rival.candidate in estimate.blind else estimate.doubt) + transfer_seconds
     if rival.basis is Basis.FIRST_RUN:  # Which may have included a build.
         seconds = min(seconds, (1 + LIKELY_REGRET) * best.seconds)
     return seconds - best.seconds
