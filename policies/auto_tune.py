@@ -52,4 +52,12 @@ def _is_too_early(decision: Decision, chosen: Forecast) -> bool:
         return False
     if decision.case.rechecks.calls and not chosen.profile.has_succeeded(decision.case):
         return True
-    return any(each.profile.in_flight and not each.is_timed for each in decision.forecasts)
+    return any(_may_yet_win(each, chosen) for each in decision.forecasts)
+
+
+def _may_yet_win(rival: Forecast, chosen: Forecast) -> bool:
+    if not rival.is_timed:
+        return rival.profile.in_flight > 0
+    # At an unfamiliar size, its trial may have to wait until the chosen one has run a few such calls.
+    has_trial_ahead = rival.profile.is_on_trial or (rival.is_guess and rival is not chosen)
+    return has_trial_ahead and rival.least_seconds < chosen.seconds

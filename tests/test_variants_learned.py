@@ -83,3 +83,7 @@ def test_a_variant_that_fails_gives_way(policy_class, error):
     with policy_class(simulator.resources, backend=simulator) as policy, simulator:
         submissions = [policy.enqueue(task) for _ in range(50)]
     assert sum(each.exception() is not None for each in submissions) <= 8
+
+
+def test_enqueued_calls_wait_for_a_trial_that_may_change_their_variant(session):
+    assert variants(session(SORT, [10] * 4 + [1000, 10**5] * 30, "enqueue"))[-20:].count("radix") >= 18
