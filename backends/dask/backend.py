@@ -86,20 +86,11 @@ class DaskBackend(BackendBase):
     def call_implementation(
         self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        return _run_now(resource, RemoteCall(name_of(implementation), implementation, args, kwargs))
-
-    def _call_staged(
-        self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        call = RemoteCall(name_of(implementation), implementation, args, kwargs, is_staged=True)
-        return _run_now(resource, call)
-
-
-def _run_now(resource: DaskResource, call: RemoteCall) -> Any:
-    ran = resource.run(call)
-    for line in ran.notes:
-        context.note(line)
-    return ran.result
+        is_staged = context.local.scope is not None and context.local.scope.arrays is not None
+        ran = resource.run(RemoteCall(name_of(implementation), implementation, args, kwargs, is_staged))
+        for line in ran.notes:
+            context.note(line)
+        return ran.result
 
 
 def _run_task(resource: DaskResource, job: Job) -> None:

@@ -116,12 +116,6 @@ class BackendBase(ABC):
             return implementation(*args, **kwargs)
         return implementation(resource, *args, **kwargs)
 
-    def _call_staged(
-        self, resource: Any, implementation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """The same for a staged task's `run`. A back end that stages in another process has to know."""
-        return self.call_implementation(resource, implementation, args, kwargs)
-
     def caller_state(self) -> Callable[[Any], AbstractContextManager[Any]] | None:
         """Asked on the submitting thread. `job.run` runs the task inside what this gives for its resource."""
         return None

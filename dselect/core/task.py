@@ -234,10 +234,16 @@ class Task(Generic[P, R]):
         arrays = staging.call_arrays(self, args, kwargs)
         if reason := arrays.refusal(memory):
             raise NoResourceError(f"{target!r} cannot run task {self.name!r}: it {reason}")
+        scope = cast(Scope, local.scope)
+        outer = scope.arrays  # An enclosing task's, if it runs on the same resource.
         try:
+            scope.arrays = arrays
             arrays.bring_now(memory, target)
-            return arrays.keep(backend._call_staged(target, function, arrays.args, arrays.kwargs), name)
+            return arrays.keep(
+                backend.call_implementation(target, function, arrays.args, arrays.kwargs), name
+            )
         finally:
+            scope.arrays = outer
             arrays.release()
 
 
