@@ -244,6 +244,19 @@ def test_refused_tasks_hold_up_no_other(refused):
     assert urgent[1].result() < 1000
 
 
+def test_a_long_queue_of_refused_tasks_does_not_slow_another_task_down():
+    simulator = Simulator([SimulatedDevice("batch", 1000.0), SimulatedDevice("reserved", 0.01)])
+    batch, other = (ds.Task(name).extend(simulated=lambda device, kind: simulator.now()) for name in "ab")
+    with Reserving(simulator.resources, backend=simulator) as policy, simulator:
+        refused = [policy.enqueue(batch, "batch") for _ in range(500)]
+        urgent = [policy.enqueue(other, "urgent") for _ in range(5)]
+        simulator.advance(0.06)
+        is_through = all(each.done() for each in urgent)
+        for each in reversed(refused):
+            each.cancel()
+    assert is_through
+
+
 def flaky(failures):
     def body(device):
         if failures:

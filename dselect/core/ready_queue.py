@@ -9,14 +9,20 @@ from dselect.core.record import Record
 from dselect.core.selection import Candidate
 from dselect.core.sorted_set import Entry, SortedSet
 
+# A refusal stops its whole lane, so tasks of different names get lanes of their own while there are few.
+_MOST_LANES_BY_NAME = 16
+
+_LaneKey = tuple[tuple[Candidate, ...], bool, str | None]
+
 
 class Lane:
     """The tasks that wait for the same resources. While those are full, only the first is looked at."""
 
-    __slots__ = ("candidates", "is_planned", "records")
+    __slots__ = ("candidates", "is_planned", "name", "records")
 
-    def __init__(self, candidates: tuple[Candidate, ...], is_planned: bool) -> None:
+    def __init__(self, candidates: tuple[Candidate, ...], is_planned: bool, name: str | None) -> None:
         self.candidates = candidates
+        self.name = name
         self.is_planned = is_planned
         """Whether the policy says when they are offered."""
         self.records: SortedSet[Record] = SortedSet()
@@ -28,14 +34,17 @@ class ReadyQueue:
     def __init__(self) -> None:
         self.lane_of: dict[Record, Lane] = {}
         self.unplanned_count = 0
-        self._lanes: dict[tuple[tuple[Candidate, ...], bool], Lane] = {}
+        self._lanes: dict[_LaneKey, Lane] = {}
         self._heads: tuple[SortedSet[Record], SortedSet[Record]] = SortedSet(), SortedSet()
         """The first of each lane, by `is_planned`."""
 
     def add(self, record: Record, candidates: tuple[Candidate, ...], is_planned: bool = False) -> None:
         entry, heads = record.make_entry(), self._heads[is_planned]
-        if (lane := self._lanes.get((candidates, is_planned))) is None:
-            lane = self._lanes[candidates, is_planned] = Lane(candidates, is_planned)
+        key: _LaneKey = candidates, is_planned, record.name
+        if is_planned or (key not in self._lanes and len(self._lanes) >= _MOST_LANES_BY_NAME):
+            key = candidates, is_planned, None
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = Lane(*key)
             heads.add(entry)
         elif entry < (head := lane.records.first()):
             heads.remove(head)
@@ -57,7 +66,7 @@ class ReadyQueue:
             if lane.records:
                 heads.add(lane.records.first())
             else:
-                del self._lanes[lane.candidates, lane.is_planned]
+                del self._lanes[lane.candidates, lane.is_planned, lane.name]
 
     def first(self, is_planned: bool) -> Record | None:
         heads = self._heads[is_planned]
