@@ -134,3 +134,12 @@ def test_one_twins_slow_link_does_not_condemn_the_others(policy_class):
     good.memory.bytes_per_second *= 1000
     with Rig(policy_class, [SimulatedDevice("cpu", 0.02), bad, good]) as rig:
         assert chains(rig, 5, 100)[-1] == "good"
+
+
+def test_one_bad_day_on_a_link_does_not_keep_later_runs_off_its_device(policy_class, tmp_path):
+    for day in range(5):
+        memory = SimulatedMemory(MEGABYTE * (0.1 if day == 1 else 100))
+        devices = [SimulatedDevice("cpu", 1.0), SimulatedDevice("gpu", 0.05, memory=memory)]
+        with Rig(policy_class, devices, store=tmp_path / "store") as rig:
+            places = rig.repeat(60, STEP, array_of(1))
+    assert places.count("gpu") >= 55

@@ -1,5 +1,6 @@
 """Carries a model's timings to the store and back."""
 
+import copy
 import os
 import weakref
 from collections import Counter, defaultdict
@@ -51,6 +52,8 @@ class Archive:
                 self._stored[row.task, row.version, row.device][row.key] = row
         self._runs: dict[tuple[Family, Case, Profile], int | None] = {}
         self._moves: dict[tuple[Route, int], TransferCurve] = {}
+        self._stored_links: dict[Route, TransferCurve] = {}
+        self._behind_slowed_links: set[str] = set()  # By identity.
         self._recovered: weakref.WeakSet[Profile] = weakref.WeakSet()
         self._store.autosave(self._collect)
 
@@ -67,6 +70,7 @@ class Archive:
                 if len(row.work) == 1:
                     curve = links.by_route.setdefault((source, target), TransferCurve())
                     curve.record(row.work[0], row.seconds, runs=max(row.runs, 2))
+        self._stored_links = copy.deepcopy(links.by_route)
 
     def restore_family(self, family: Family, task: Task) -> None:
         version = "" if task.version is None else key_text(task.version)
@@ -94,7 +98,10 @@ class Archive:
         self._runs[family, case, profile] = transfer_bytes
 
     def note_move(self, links: Links, route: Route, nbytes: int) -> None:
-        self._moves[route, nbytes] = links.by_route[route]
+        self._moves[route, nbytes] = curve = links.by_route[route]
+        stored = self._stored_links.get(route)
+        if stored and curve.predict(nbytes) > _DOUBTED_GROWTH * stored.predict(nbytes):
+            self._behind_slowed_links.update(route)
 
     def _devices(self, profile: Profile) -> Sequence[str]:
         labels = self._labels[profile.candidate.index]
@@ -130,7 +137,8 @@ class Archive:
         for profile in family.all_profiles():
             calls = family.rechecks.trusted_calls(profile)
             if calls is None:
-                calls = _CALLS_AFTER_SLOWDOWN if profile.has_slowed else TRUSTED_CALLS
+                has_slowed = profile.has_slowed or profile.candidate.identity in self._behind_slowed_links
+                calls = _CALLS_AFTER_SLOWDOWN if has_slowed else TRUSTED_CALLS
             if profile.typical:
                 yield from self._rows_of(family, profile, SECOND_LOOK, (), profile.typical.seconds, calls)
 
