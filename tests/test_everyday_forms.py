@@ -213,6 +213,22 @@ def test_shutting_the_executor_down_waits_for_callbacks_but_not_for_its_own(poli
     assert saved == [True]
 
 
+def test_a_task_can_shut_down_its_own_executor(policy):
+    executor = policy.executor()
+    assert executor.submit(executor.shutdown).exception(10) is None
+
+
+def test_a_callback_can_wait_for_a_task_that_shuts_the_executor_down(policy):
+    def shut_down(_):
+        errors.append(policy.submit(ds.Task("shut down", cpu=executor.shutdown)).exception(10))
+
+    executor, release, errors = policy.executor(), threading.Event(), []
+    executor.submit(release.wait).add_done_callback(shut_down)
+    release.set()
+    policy.submission_group().wait()
+    assert errors == [None]
+
+
 def test_a_plain_function_given_to_submit_explains_itself(policy):
     with pytest.raises(TypeError, match=r"sort is not a Task.*first argument"):
         policy.submit_and_wait(np.sort, np.ones(3))

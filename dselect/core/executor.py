@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Executor
+from itertools import filterfalse
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from dselect.core.context import local
 from dselect.core.decorator import qualified_name
+from dselect.core.dependencies import with_dependents
 from dselect.core.submission import Submission, still_alive
 from dselect.core.task import Task
 
@@ -43,8 +45,10 @@ class PolicyExecutor(Executor):
             for submission in still_alive(reversed(pending)):
                 submission.cancel()
         if wait:
-            is_callback = local.parent is not None and local.parent.done()
-            for submission in still_alive(pending):
+            lineage = [] if local.parent is None else list(local.parent._lineage())
+            own = with_dependents(lineage)  # A task cannot wait for itself, nor for those that wait for it.
+            may_hold_up_callback = any(each.done() for each in lineage)
+            for submission in filterfalse(own.__contains__, still_alive(pending)):
                 submission.wait()
-                if not is_callback:  # They must not wait for themselves, or for each other.
+                if not may_hold_up_callback:
                     submission._wait_for_callbacks(None)
