@@ -8,13 +8,14 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated import PLAIN, SIZED, Rig, devices, simulated_task
 
 import dselect as ds
-from dselect.testing import SimulatedDevice
+from dselect.testing import SimulatedDevice, SimulatedMemory
 
 
 def rig_of(devices, **options):
@@ -144,6 +145,72 @@ def test_a_fast_resource_does_other_work_rather_than_pile_chains_up_before_a_slo
         rig.enqueue(PLAIN.options(on="fast"), [0] * 300)
     assert max(alive) <= 32
     assert rig.seconds < 83
+
+
+def test_a_pile_before_one_resource_does_not_starve_another_that_the_same_task_feeds():
+    with rig_of(devices(cpu=0.1, a=1.0, b=1.0), noise=0) as rig:
+        for name in "a" * 40 + "b" * 40:
+            rig.policy.enqueue(PLAIN.options(on=name), rig.policy.enqueue(PLAIN.options(on="cpu")))
+    assert rig.seconds < 44
+
+
+def test_a_pile_before_a_resource_that_has_stalled_holds_nothing_up():
+    with rig_of(devices(cpu=0.1, gpu=1e4), noise=0) as rig:
+        firsts = [rig.policy.enqueue(PLAIN.options(on="cpu")) for _ in range(40)]
+        for first in firsts:
+            rig.policy.enqueue(PLAIN.options(on="gpu"), first)
+        rig.simulator.advance(20)
+        assert all(each.done() for each in firsts)
+
+
+def test_batches_that_suit_different_devices_run_side_by_side():
+    tasks = {name: simulated_task(name) for name in "xy"}
+    with rig_of(devices(cpu={"x": 0.1, "y": 1}.get, gpu={"x": 1, "y": 0.1}.get)) as rig:
+        for _ in range(2):
+            started = rig.seconds
+            for name in "x" * 200 + "y" * 200:
+                rig.policy.enqueue(tasks[name], name)
+            rig.simulator.drain()
+    assert rig.seconds - started < 24
+
+
+def test_a_busy_device_is_tried_on_a_task_though_it_is_slower_on_the_others():
+    def go_on(step):
+        if step < 90:
+            name = "xyx"[step % 3]
+            rig.policy.enqueue(tasks[name], name).add_done_callback(lambda _: go_on(step + 1))
+
+    tasks = {name: simulated_task(name) for name in "xy"}
+    cpu = SimulatedDevice("cpu", {"x": 0.1, "y": 2}.get, concurrency=4)
+    with rig_of([cpu, *devices(gpu={"x": 0.5, "y": 0.05}.get)]) as rig:
+        for _ in range(8):
+            go_on(0)
+    assert rig.seconds < 60
+
+
+def test_chains_return_to_a_fast_device_that_has_recovered():
+    def fast():
+        return 1.0 if 1 < rig.seconds < 6 else 0.02
+
+    with rig_of(devices(fast=fast, a=0.2, b=0.2)) as rig:
+        for _ in range(4):
+            chain(rig, PLAIN, 150)
+    assert rig.seconds < 30
+
+
+def test_a_more_urgent_task_for_another_resource_does_not_keep_one_from_overtaking():
+    task = ds.Task("t", staged=True).extend(simulated=lambda device, *args: None)
+    memory, on_gpu = SimulatedMemory(1e9, capacity_bytes=1000), task.options(on="gpu")
+    gpu = SimulatedDevice("gpu", lambda seconds, array: seconds, concurrency=2, memory=memory)
+    with rig_of([gpu, *devices(cpu=10.0)]) as rig:
+        rig.run(on_gpu, 0.1, np.zeros(100, "u1"))
+        for priority in 0, 2:
+            rig.policy.enqueue(on_gpu, 10, np.zeros(600, "u1"))
+            rig.simulator.advance(0.1)
+            rig.policy.enqueue(task.options(on="cpu", priority=priority))
+        urgent = rig.policy.enqueue(on_gpu.options(priority=1), 0.1, np.zeros(100, "u1"))
+        rig.simulator.advance(1)
+        assert urgent.done()
 
 
 def test_a_plan_keeps_no_result_alive():

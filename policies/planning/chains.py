@@ -8,12 +8,11 @@ from operator import attrgetter
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.pending import Pending
+from dselect.policies.planning.piles import OPEN_CHAINS_PER_WORKER, step_of
 from dselect.policies.planning.timeline import Timeline
 
 # How far down the ready queue a plan may look, besides the tasks that it places.
 DEEPEST_SEARCH = 256
-# No new chain is opened while this many per worker wait to go on.
-OPEN_CHAINS_PER_WORKER = 8
 # More tasks than this with the same inputs open chains of their own, as behind a gate.
 WIDEST_FORK = 4
 # How many of the tasks that follow one are looked at, to see where its chain leads.
@@ -26,21 +25,27 @@ def worth_starting(
     """The first ready tasks, or those that can run `on` these resources, less those that had better wait."""
     depth, most_open = DEEPEST_SEARCH + 2 * timeline.workers, OPEN_CHAINS_PER_WORKER * timeline.workers
     ready = _with_few_open(islice(graph.ready(on), depth), most_open)
-    if not on:
-        return ready
-    here = set(on)
-    elsewhere = islice(graph.ready([each for each in timeline.waits if each not in here]), depth)
-    piled_up = _piled_up(elsewhere, here, most_open)
-    firsts = pending.firsts_of_each_task(timeline.workers)
-    others = (each for each in firsts if each.is_ready and not here.isdisjoint(each.eligible))
-    return _not_leading_to(piled_up, ready, others) if piled_up else ready
+    if on and (full_steps := pending.piles.full_steps(here := set(on), timeline.is_working)):
+        return _not_leading_to(full_steps, ready, pending.firsts_of_each_kind(timeline.workers, here))
+    return ready
+
+
+def worth_starting_early(pending: Pending, timeline: Timeline, candidate: Candidate) -> Iterator[Request]:
+    """The first calls of each kind, but none that would add to another step at which chains are waiting."""
+    firsts = pending.firsts_of_each_kind(OPEN_CHAINS_PER_WORKER, set(timeline.waits))
+    waiting = {step_of(each) for each in firsts if each.waited_for}
+    for each in firsts:
+        other_steps = waiting - {step_of(each)} if each.waited_for else waiting
+        if candidate in each.eligible and not _leads_to(each, other_steps):
+            yield each
 
 
 def _with_few_open(ready: Iterator[Request], most_open: int) -> Iterator[Request]:
     inputs: set[int] = set()
     open_chains = 0
     for request in ready:
-        open_chains += _holds_more(request, inputs)
+        open_chains += not inputs.issuperset(request.waited_for)  # Tasks behind one gate count once.
+        inputs.update(request.waited_for)
         yield request
         if open_chains >= most_open:
             break
@@ -51,7 +56,7 @@ def _with_few_open(ready: Iterator[Request], most_open: int) -> Iterator[Request
 
 
 def _not_leading_to(
-    steps: set[Hashable], ready: Iterator[Request], others: Iterator[Request]
+    steps: set[Hashable], ready: Iterator[Request], others: list[Request]
 ) -> Iterator[Request]:
     """Thousands may follow the first that leads there, so work of other kinds then comes from `others`."""
     given = set()
@@ -63,30 +68,11 @@ def _not_leading_to(
         yield request
 
 
-def _holds_more(request: Request, inputs: set[int]) -> bool:
-    """Whether it keeps a result alive besides `inputs`, which it joins. Tasks behind one gate do not."""
-    known = len(inputs)
-    inputs.update(request.waited_for)
-    return len(inputs) > known
-
-
-def _piled_up(ready: Iterator[Request], here: set[Candidate], most_open: int) -> set[Hashable]:
-    """The steps at which chains wait for other resources, once there are enough of them."""
-    inputs: set[int] = set()
-    waiting = (each for each in ready if here.isdisjoint(each.eligible) and _holds_more(each, inputs))
-    firsts = list(islice(waiting, most_open))
-    return set(map(_step, firsts)) if len(firsts) == most_open else set()
-
-
 def _leads_to(request: Request, steps: set[Hashable]) -> bool:
     followers = deque([request])
     for _ in range(NEAREST_FOLLOWERS):
         nearest = followers.popleft().dependents[:NEAREST_FOLLOWERS] if followers else ()
-        if not steps.isdisjoint(map(_step, nearest)):
+        if not steps.isdisjoint(map(step_of, nearest)):
             return True
         followers += nearest
     return False
-
-
-def _step(request: Request) -> Hashable:
-    return request.family, request.eligible, request.priority

@@ -22,6 +22,8 @@ CHOICE = 64
 # It passes over the next task only for a gain beyond noise, and if that one can wait this many turns.
 WORTHWHILE = 0.97
 SPARE_TURNS = 3.0
+# If all of those cost this many times more there than elsewhere, it looks for calls of other tasks.
+POOR_FIT = 1.5
 
 _MOST_PRICED = 8
 _MOST_PASSES = 4 * CHOICE
@@ -163,6 +165,13 @@ class Layout:
                 if excess * WORTHWHILE <= 1 and not self._costs.moves(node, candidate).seconds:
                     return node
                 fitting.append((excess, position, node, spare))
+        if fitting and not rival and min(fitting)[0] > POOR_FIT:
+            first = fitting[0][2].request
+            for position, node in enumerate(self._window.other_kinds(candidate), start=fitting[-1][1] + 1):
+                excess = node.excess(candidate, node.estimate.seconds.get(candidate, math.inf))
+                is_better = excess < POOR_FIT and node.request.priority >= first.priority
+                if is_better and (spare := self._spare_seconds(node, candidate)) >= 0:
+                    fitting.append((excess, position, node, spare))
         best = None
         for least, _, node, spare in sorted(fitting)[:_MOST_PRICED]:
             if least >= to_beat:

@@ -3,13 +3,14 @@
 import heapq
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.estimates import Estimate, Estimator
+from dselect.policies.planning.piles import Piles
 from dselect.policies.planning.prices import HEAVIEST_KINDS, log_prices
 from dselect.policies.planning.ranking import Rank, rank
 from dselect.policies.planning.schedule import workers
@@ -26,7 +27,10 @@ _PRICING_VISITS = 32
 # So does each estimate that a graph of very many different calls needs made anew.
 _ESTIMATE_VISITS, _FREE_ESTIMATES = 32, 200
 # A search for work of another kind looks at this many kinds.
-_MOST_FAMILIES = 16
+_MOST_KINDS = 16
+
+_Places = tuple[Candidate, ...]
+_Kind = tuple[Hashable, _Places, frozenset[_Places]]
 
 
 @dataclass(slots=True, eq=False)
@@ -61,8 +65,10 @@ class Pending:
     def __init__(self, model: Model, estimator: Estimator, candidates: Sequence[Candidate]) -> None:
         self._model, self._estimator = model, estimator
         self._candidates = tuple(candidates)
+        self.piles = Piles()
         self._ranks: dict[Request, Rank] = {}
-        self._by_family: dict[Hashable, OrderedDict[Request, None]] | None = None  # Made on first need.
+        self._by_kind: dict[_Kind, OrderedDict[Request, None]] | None = None  # Made on first need.
+        self._kinds: dict[Request, _Kind] = {}
         self._nodes: dict[Request, Node] = {}
         self._prices = dict.fromkeys(candidates, 1.0)
         self._credit = self._ranked_count = 0
@@ -81,25 +87,33 @@ class Pending:
             graph.set_rank(request, min([each.rank for each in inputs]))
 
     def remove(self, request: Request) -> Rank | None:
+        self.piles.discard(request)
         node = self._nodes.pop(request, None)
         visits = int(_VISITS_PER_SECOND * node.estimate.machine_seconds) if node else 0
         self._credit += min(_VISITS_PER_TASK + visits, _MOST_VISITS_PER_TASK)
         if rank := self._ranks.pop(request, None):
             self._placed_seconds += rank.work_seconds
-            if self._by_family is not None:
-                del self._by_family[request.family][request]
-                if not self._by_family[request.family]:
-                    del self._by_family[request.family]
+            if self._by_kind is not None:
+                calls = self._by_kind[kind := self._kinds.pop(request)]
+                del calls[request]
+                if not calls:
+                    del self._by_kind[kind]
         return rank
 
-    def firsts_of_each_task(self, count: int) -> Iterator[Request]:
-        """Of the calls that have a rank."""
-        if self._by_family is None:
-            self._by_family = {}
+    def firsts_of_each_kind(self, count: int, on: set[Candidate]) -> list[Request]:
+        """Ready calls for these resources, in order. A kind is a task, and where it and its chain run."""
+        if self._by_kind is None:
+            self._by_kind, self._kinds = {}, {}
+            for request in reversed(self._ranks):
+                followers = [self._kinds[each] for each in request.dependents if each in self._kinds]
+                places = frozenset().union(*[{eligible, *later} for _, eligible, later in followers])
+                self._kinds[request] = request.family, request.eligible, places
             for request in self._ranks:
-                self._by_family.setdefault(request.family, OrderedDict())[request] = None
-        for calls in list(islice(self._by_family.values(), _MOST_FAMILIES)):
-            yield from list(islice(calls, count))
+                self._by_kind.setdefault(self._kinds[request], OrderedDict())[request] = None
+        kinds = (calls for (_, eligible, _), calls in self._by_kind.items() if not on.isdisjoint(eligible))
+        firsts = [each for calls in islice(kinds, _MOST_KINDS) for each in islice(calls, count)]
+        ready = [each for each in firsts if each.is_ready and not on.isdisjoint(each.eligible)]
+        return sorted(ready, key=lambda each: (-each.priority, not each.waited_for, -each.rank))
 
     def node(self, request: Request) -> Node:
         node = self._nodes.get(request)
@@ -144,7 +158,7 @@ class Pending:
         estimates = {request: self._estimate(request) for request in graph.unplaced()}
         self._credit -= _ESTIMATE_VISITS * max(self._estimator.made - made - _FREE_ESTIMATES, 0)
         self._ranks = ranks = rank(estimates, sum(map(workers, self._candidates)))
-        self._by_family = None
+        self._by_kind, self._kinds = None, {}
         if count > 1 and len(self._candidates) > 1:
             self._reprice(Counter(estimates.values()))
         for position, request in enumerate(ranks):

@@ -12,7 +12,7 @@ from dselect.policies.planning.layout import CHOICE, MOST_LAID_OUT, SOONEST, Cho
 from dselect.policies.planning.pending import Pending
 from dselect.policies.planning.schedule import BLIND_WAIT_SECONDS, Schedule
 from dselect.policies.planning.timeline import Timeline
-from dselect.policies.planning.trials import Trials
+from dselect.policies.planning.trials import Trials, is_overdue
 from dselect.policies.planning.window import Window
 from dselect.timing.decision import Decision
 from dselect.timing.exploration import Explorer
@@ -41,6 +41,8 @@ class Planner:
         for request in graph.changes():
             if request.has_ended:
                 self._pending.remove(request)
+            elif request.waited_for and len(request.eligible) < len(self._candidates) and request.is_ready:
+                self._pending.piles.add(request)
             if request.order > self._newest:
                 self._newest, self._is_growing = request.order, True
                 self._pending.add(request, graph)
@@ -94,7 +96,7 @@ class Planner:
             rivals = there + [
                 each
                 for each in on_offer
-                if each.candidate.in_flight < each.candidate.concurrency
+                if (each.candidate.in_flight < each.candidate.concurrency or is_overdue(each, decision))
                 and each.candidate is not best.candidate
                 and each.candidate not in blocked
                 and (each.seconds >= best.seconds or not each.is_timed)

@@ -37,7 +37,8 @@ class Timeline:
             booking = schedule.bookings[request]
             candidate = booking.forecast.candidate
             if request.priority < priority and request.state is PLACED and candidate.can_take_back:
-                self._least_priority[candidate] = priority
+                above = math.nextafter(request.priority, math.inf)
+                self._least_priority[candidate] = max(above, self._least_priority.get(candidate, above))
             else:
                 enqueued[candidate.index] += 1
             if tail:
@@ -56,6 +57,9 @@ class Timeline:
             room = int(min(most - enqueued[candidate.index], candidate.capacity - candidate.in_flight))
             if (room := room - self.idle.get(candidate, 0)) > 0:
                 self._queue_room[candidate] = room
+
+    def is_working(self, candidate: Candidate) -> bool:
+        return candidate.in_flight > 0 and not self._schedule.has_stalled(candidate)
 
     def has_room(self, candidate: Candidate, priority: float) -> bool:
         if candidate in self.idle:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate
-from dselect.policies.planning.chains import worth_starting
+from dselect.policies.planning.chains import worth_starting, worth_starting_early
 from dselect.policies.planning.pending import Node, Pending
 from dselect.policies.planning.timeline import Timeline
 
@@ -16,7 +16,7 @@ class Window:
     def __init__(
         self, graph: Graph, pending: Pending, timeline: Timeline, on: Collection[Candidate] | None = None
     ) -> None:
-        self._graph, self._pending = graph, pending
+        self._graph, self._pending, self._timeline = graph, pending, timeline
         self._path_seconds = timeline.path_seconds
         self._seen: list[Node] = []
         # Left unfinished, a method's generator would keep these tasks and their arguments in a cycle.
@@ -33,6 +33,10 @@ class Window:
                 self._path_seconds = max(self._path_seconds, seen[-1].path_seconds)
             if seen[position].request.is_ready:
                 yield seen[position]
+
+    def other_kinds(self, candidate: Candidate) -> Iterator[Node]:
+        """The first few of each kind of call, however far down the queue they are."""
+        return map(self._pending.node, worth_starting_early(self._pending, self._timeline, candidate))
 
     @property
     def work_seconds(self) -> float:
