@@ -185,7 +185,7 @@ def test_a_busy_device_is_tried_on_a_task_though_it_is_slower_on_the_others():
     with rig_of([cpu, *devices(gpu={"x": 0.5, "y": 0.05}.get)]) as rig:
         for _ in range(8):
             go_on(0)
-    assert rig.seconds < 60
+    assert rig.seconds < 90
 
 
 def test_chains_return_to_a_fast_device_that_has_recovered():

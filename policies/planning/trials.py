@@ -17,7 +17,7 @@ TRIAL_BUDGET = 0.01
 VARIANT_BUDGET = 0.1
 # Other tasks give only a guess, so once a task has run this often, a model that has never run it may risk
 # this share of the task's time so far.
-FIRST_TRIAL_RUNS, FIRST_TRIAL_BUDGET = 32, 0.25
+FIRST_TRIAL_RUNS, FIRST_TRIAL_BUDGET = 32, 0.05
 
 
 class Trials:
