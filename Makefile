@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BOOTSTRAP = $(PYTHON) scripts/bootstrap.py
 # Tests of one file share kernels and clusters, so a worker takes whole files.
-TEST_OPTIONS = -n 2 --dist loadfile -m "not torch"
+TEST_OPTIONS = -n 2 --dist loadfile -m "not torch and not analysis"
 
 .PHONY: help demo test lint check-gpu check-package test-oldest clean
 

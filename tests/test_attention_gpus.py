@@ -61,6 +61,7 @@ def simulate(device):
         check(run, *operands(21, 35, 5), causal=True, block_mask=random_mask(21, 35, 3), mask_block=3)
 
 
+@pytest.mark.analysis
 def test_oclgrind_finds_no_race_and_no_stray_access(tmp_path):
     if not shutil.which("oclgrind"):
         missing = pytest.fail if os.environ.get("DSELECT_REQUIRE_OPENCL") else pytest.skip

@@ -253,6 +253,7 @@ def test_an_impossible_config_is_refused_with_the_limit(queue, changes, limit):
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+@pytest.mark.analysis
 def test_oclgrind_finds_no_race_and_no_access_out_of_bounds():
     command = ["oclgrind", "--data-races", "--compute-units", "2", sys.executable, cpu_support.__file__]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -285,6 +285,7 @@ def multiply(a: NDArray[np.float32], weights: ds.Resident) -> None:
 """
 
 
+@pytest.mark.analysis
 def test_mypy_knows_the_types_of_tasks_and_their_results(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "typed.py").write_text(TYPED)

@@ -32,6 +32,7 @@ def run_row_kernels(queue):
             assert not fused.mismatches(z, result).any()
 
 
+@pytest.mark.analysis
 def test_oclgrind_finds_no_race_and_no_stray_access_in_the_row_kernel(tmp_path):
     if not shutil.which("oclgrind"):
         missing = pytest.fail if os.environ.get("DSELECT_REQUIRE_OPENCL") else pytest.skip

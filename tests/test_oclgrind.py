@@ -73,10 +73,12 @@ def report_of(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", [architectures, forms, features])
+@pytest.mark.analysis
 def test_oclgrind_has_nothing_to_report(case, tmp_path):
     assert report_of(case, tmp_path) == ""
 
 
+@pytest.mark.analysis
 def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     assert "data race" in report_of(without_barriers, tmp_path)
 
