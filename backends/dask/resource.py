@@ -15,6 +15,8 @@ from dselect.backends.remote_errors import PackedError
 from dselect.backends.threads import WaitingThreads
 from dselect.data import Resident
 from dselect.data.adoption import space_holding
+from dselect.data.calls import capacity_refusal
+from dselect.opencl.arrays import buffer_refusal
 
 # One call runs while the next travels, so that a worker does not stand idle for each round trip.
 CALLS_PER_THREAD = 2
@@ -107,7 +109,7 @@ def name_of(function: Callable[..., Any]) -> str:
 def staging_refusal(device: DeviceInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """What the worker would say of a staged task's arrays, once it was too late to choose another resource.
 
-    The `WorkerSpace` cannot say it, as the worker's CPU shares that. `OpenCLSpace` needs PyOpenCL here.
+    The `WorkerSpace` cannot say it, as the worker's CPU shares that.
     """
     if device.properties is None:
         return None
@@ -119,17 +121,10 @@ def staging_refusal(device: DeviceInfo, args: tuple[Any, ...], kwargs: dict[str,
             dtype = space.numpy_dtype(value)
         else:
             continue
-        if dtype.hasobject or not dtype.isnative:
-            return f"cannot hold an array of {dtype} (convert it to numbers in this machine's byte order)"
-        if value.nbytes > (limit := device.properties.max_mem_alloc_size):
-            return f"has buffers of at most {limit} bytes, and an array takes {value.nbytes} (split it)"
+        if reason := buffer_refusal(dtype, value.nbytes, device.properties.max_mem_alloc_size):
+            return reason
         total += value.nbytes
-    if device.capacity_bytes is not None and total > device.capacity_bytes:
-        return (
-            f"has room for {device.capacity_bytes} bytes, and the arguments take {total} "
-            "(split the work into smaller tasks)"
-        )
-    return None
+    return capacity_refusal(total, device.capacity_bytes)
 
 
 def inline_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

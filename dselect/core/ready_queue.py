@@ -40,8 +40,8 @@ class ReadyQueue:
 
     def add(self, record: Record, candidates: tuple[Candidate, ...], is_planned: bool = False) -> None:
         entry, heads = record.make_entry(), self._heads[is_planned]
-        key: _LaneKey = candidates, is_planned, record.name
-        if is_planned or (key not in self._lanes and len(self._lanes) >= _MOST_LANES_BY_NAME):
+        key: _LaneKey = candidates, is_planned, None if is_planned else record.name
+        if len(self._lanes) >= _MOST_LANES_BY_NAME and key not in self._lanes:
             key = candidates, is_planned, None
         if (lane := self._lanes.get(key)) is None:
             lane = self._lanes[key] = Lane(*key)

@@ -43,6 +43,15 @@ def call_arrays(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_mov
     return UnstagedCall(task.name, args, kwargs, on_move)
 
 
+def capacity_refusal(nbytes: int, capacity_bytes: float | None) -> str | None:
+    if capacity_bytes is None or nbytes <= capacity_bytes:
+        return None
+    return (
+        f"has room for {capacity_bytes:.0f} bytes, and the arguments take {nbytes} "
+        "(split the work into smaller tasks)"
+    )
+
+
 class UnstagedCall:
     """A call that gets its residents as they are, and moves them itself if it needs to."""
 
@@ -141,12 +150,7 @@ class StagedCall(UnstagedCall):
         for array in self._arrays:
             if reason := memory.space.array_refusal(array.dtype, array.nbytes):
                 return reason
-        if self._nbytes > memory.capacity_bytes and not memory.is_shared:
-            return (
-                f"has room for {memory.capacity_bytes:.0f} bytes, and the arguments take {self._nbytes} "
-                "(split the work into smaller tasks)"
-            )
-        return None
+        return None if memory.is_shared else capacity_refusal(self._nbytes, memory.capacity_bytes)
 
     def moves(self, memory: Memory | None) -> list[Move]:
         return super().moves(_own(memory))

@@ -64,3 +64,12 @@ def memory_at(address: int, nbytes: int) -> Array:
     """Raw bytes, which the caller must keep alive."""
     interface = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def buffer_refusal(dtype: np.dtype[Any], nbytes: int, largest_bytes: int) -> str | None:
+    """Why a device's buffer cannot hold such an array."""
+    if dtype.hasobject or not dtype.isnative:
+        return f"cannot hold an array of {dtype} (convert it to numbers in this machine's byte order)"
+    if nbytes > largest_bytes:
+        return f"has buffers of at most {largest_bytes} bytes, and an array takes {nbytes} (split it)"
+    return None

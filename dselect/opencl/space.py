@@ -17,7 +17,7 @@ import pyopencl.array
 
 from dselect.data import MemorySpace
 from dselect.opencl import programs, queues, source
-from dselect.opencl.arrays import Array, dense_strides
+from dselect.opencl.arrays import Array, buffer_refusal, dense_strides
 from dselect.opencl.copier import bytes_of, mapped
 from dselect.opencl.session import is_out_of_memory
 from dselect.opencl.workspace import Workspace, usable, workspace
@@ -50,11 +50,7 @@ class OpenCLSpace(MemorySpace):
         )
 
     def array_refusal(self, dtype: np.dtype[Any], nbytes: int) -> str | None:
-        if dtype.hasobject or not dtype.isnative:
-            return f"cannot hold an array of {dtype} (convert it to numbers in this machine's byte order)"
-        if nbytes > (limit := self.workspace.largest_buffer_bytes):
-            return f"has buffers of at most {limit} bytes, and an array takes {nbytes} (split it)"
-        return None
+        return buffer_refusal(dtype, nbytes, self.workspace.largest_buffer_bytes)
 
     def upload(self, array: Array) -> CLArray:
         dense = np.require(array, requirements=["C", "A"])

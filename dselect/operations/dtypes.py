@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
+NUMBER_TYPES = int, float, complex  # Python's own, which have no say in a result's precision.
 KERNEL_CHARS = "efd"  # Of the results that kernels compute: float16, float32 and float64.
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from dselect.backends.executor import pickling_refusal
 from dselect.core.policy import PolicyBase
 from dselect.core.task import Task, missing_implementation
-from dselect.operations.dtypes import KERNEL_CHARS
+from dselect.operations.dtypes import KERNEL_CHARS, NUMBER_TYPES
 from dselect.operations.functions import Function
 from dselect.operations.operands import Operand
 
@@ -139,10 +139,7 @@ class Operation(Task, ABC, Generic[CallT]):
         call = self.parse(*args, **kwargs)
         # A Python number stays one, since as an array it would have a say in the result's dtype.
         options = _CheckedOptions(
-            {
-                name: x if type(x) in (int, float, complex) else getattr(call, name)
-                for name, x in kwargs.items()
-            }
+            {name: x if type(x) in NUMBER_TYPES else getattr(call, name) for name, x in kwargs.items()}
         )
         options.call = call
         return call[: len(args)], options, self.call_work(call), self.call_key(call)

@@ -206,9 +206,8 @@ def _end_in_error(decision: Decision, profile: Profile, error: BaseException, su
         has_worked_since = successes_there > profile.failures.successes_at_fault
         profile.failures.successes_at_fault = successes_there
         # A variant that is picked every time leaves the others no chance to show that the resource works.
-        may_be_the_variant = len(family.profiles[profile.candidate.index]) > 1 and not profile.has_succeeded(
-            case
-        )
+        has_variants = len(family.profiles[profile.candidate.index]) > 1
+        may_be_the_variant = has_variants and not profile.has_succeeded(case)
         if not (has_worked_since or may_be_the_variant):
             return False  # The whole resource may be down, and its health says when it is tried again.
     family.runs += 1

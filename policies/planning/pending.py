@@ -10,7 +10,7 @@ from itertools import islice
 from dselect.core.graph import Graph
 from dselect.core.selection import Candidate, Request
 from dselect.policies.planning.estimates import Estimate, Estimator
-from dselect.policies.planning.piles import Piles
+from dselect.policies.planning.piles import Piles, Places
 from dselect.policies.planning.prices import HEAVIEST_KINDS, log_prices
 from dselect.policies.planning.ranking import Rank, rank
 from dselect.policies.planning.schedule import workers
@@ -29,8 +29,7 @@ _ESTIMATE_VISITS, _FREE_ESTIMATES = 32, 200
 # A search for work of another kind looks at this many kinds.
 _MOST_KINDS = 16
 
-_Places = tuple[Candidate, ...]
-_Kind = tuple[Hashable, _Places, frozenset[_Places]]
+_Kind = tuple[Hashable, Places, frozenset[Places]]
 
 
 @dataclass(slots=True, eq=False)

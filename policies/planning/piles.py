@@ -10,7 +10,7 @@ from dselect.policies.planning.schedule import workers
 # No new chain is opened while this many per worker wait to go on.
 OPEN_CHAINS_PER_WORKER = 8
 
-_Places = tuple[Candidate, ...]
+Places = tuple[Candidate, ...]
 
 
 @dataclass(slots=True)
@@ -24,9 +24,9 @@ class Piles:
     """Counted as tasks come and go, since searching the queue for them would take longer than a plan."""
 
     def __init__(self) -> None:
-        self._piles: dict[_Places, _Pile] = {}
-        self._full: dict[_Places, _Pile] = {}
-        self._counted: dict[Request, _Places] = {}
+        self._piles: dict[Places, _Pile] = {}
+        self._full: dict[Places, _Pile] = {}
+        self._counted: dict[Request, Places] = {}
 
     def add(self, request: Request) -> None:
         if request not in self._counted:
@@ -50,7 +50,7 @@ class Piles:
             for step in pile.steps
         }
 
-    def _count(self, request: Request, places: _Places, change: int) -> None:
+    def _count(self, request: Request, places: Places, change: int) -> None:
         pile = self._piles[places]
         for counter, key in (pile.inputs, request.waited_for), (pile.steps, step_of(request, places)):
             counter[key] += change
@@ -64,6 +64,6 @@ class Piles:
             del self._piles[places]
 
 
-def step_of(request: Request, places: _Places | None = None) -> Hashable:
+def step_of(request: Request, places: Places | None = None) -> Hashable:
     """Equal for the same step of like chains."""
     return request.family, places or request.eligible, request.priority

@@ -45,7 +45,7 @@ class Trials:
         def can_afford(rival: Forecast, best: Forecast) -> bool:
             if rival.keeps_failing:  # Another failure would take its dependents with it.
                 return not request.dependents
-            if rival.profile in decision.case.rechecks.owed | decision.family.rechecks.owed:
+            if rival.profile in decision.case.rechecks.owed or rival.profile in decision.family.rechecks.owed:
                 return True  # By `resample_seconds`, or to finish a look that has been paid for.
             if rival.profile in self._once_fastest and rival.basis is Basis.SAME_CALLS:
                 return True  # It has slowed since, and the growing gaps between looks bound their cost.

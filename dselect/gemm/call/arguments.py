@@ -11,7 +11,7 @@ from dselect.data import Resident, is_device_array
 from dselect.fusion.views import Array, broadcasts_to
 from dselect.gemm.call.sizes import Sizes, check_out_shape, sizes_of
 from dselect.gemm.config import GemmConfig
-from dselect.operations.dtypes import product_dtype, widened
+from dselect.operations.dtypes import NUMBER_TYPES, product_dtype, widened
 from dselect.operations.functions import Function, check_function
 from dselect.operations.masks import Mask, as_mask, block_size, fit_mask
 from dselect.operations.memory import check_memory
@@ -19,7 +19,6 @@ from dselect.operations.operands import Operand, as_operand
 from dselect.operations.task import SMALL_COST
 
 _OPERAND_TYPES = np.ndarray, Resident
-_NUMBER_TYPES = int, float, complex
 
 
 class GemmCall(NamedTuple):
@@ -105,7 +104,7 @@ def parse(
     number_c = None
     if beta == 0:
         c = None
-    elif prologue is not None and type(c) in _NUMBER_TYPES:
+    elif prologue is not None and type(c) in NUMBER_TYPES:
         number_c, c, dtype = c, np.asarray(c), np.result_type(dtype, c, beta)
     else:
         c = _addend(c, beta, dtype, sizes)
@@ -187,7 +186,7 @@ def _coefficient(name: str, value: Any) -> complex:
 def _addend(c: Any, beta: complex, dtype: np.dtype[Any], sizes: Sizes) -> Operand:
     if c is None:
         raise ValueError(f"beta={beta} needs an array to scale; pass c=..., or leave beta at 0")
-    addend = np.asarray(c, np.result_type(dtype, c)) if type(c) in _NUMBER_TYPES else as_operand("c", c)
+    addend = np.asarray(c, np.result_type(dtype, c)) if type(c) in NUMBER_TYPES else as_operand("c", c)
     if addend.shape != sizes.shape and not broadcasts_to(addend.shape, sizes.shape):
         raise ValueError(
             f"c has shape {addend.shape}, which does not broadcast to the product's {sizes.shape}"
